@@ -44,7 +44,7 @@ from tests.core.simulation.scripts import Script
 
 CANCELLED = Error("cancelled", "Cancelled", "as ordered")
 LARGE = Input(1, Value(PICKLE, "int", MIB, key="v-0-0"), [Peer(HEAD)])
-FROM_NODE = Vocabulary(Ask, Answer, *(kind for kind in vars(messages).values() if hasattr(kind, "_fields")))
+FROM_NODE = Vocabulary(Ask, Answer, *(kind for kind in vars(messages).values() if isinstance(kind, type)))
 
 
 class Story(Process):

@@ -21,7 +21,7 @@ RECORDS = [
     kind
     for module in (answers, client, stored, node, runner, rows)
     for kind in vars(module).values()
-    if hasattr(kind, "_fields") and kind.__module__ == module.__name__
+    if isinstance(kind, type) and hasattr(kind, "_fields") and kind.__module__ == module.__name__
     if kind not in (rows.Changes, rows.Decisions)  # These are never encoded.
 ]
 VOCABULARY = Vocabulary(*RECORDS)

@@ -54,7 +54,7 @@ def test_environments_of_format_2_can_be_read(shell, stored):
     assert job["requirements"].endswith("/requirements.txt")
     assert [(each["python"], each["sent"]) for each in job["environments"]] == [("3.11.2", {"six": "1.16.0"})]
     [blob] = shell.clusters()[0].files.iterdir()
-    recipe, [build] = unpack(blob.read_bytes(), Software)
+    recipe, [build], _ = unpack(blob.read_bytes(), Software)
     assert (recipe.mode, [each.name for each in build.packages]) == (NO_SYNC, ["six"])
 
 

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from tests.product.hosts.test_recipes import with_programs
+from tests.product.hosts.manual import with_programs
 from tests.product.hosts.test_remote_head import head_on_host1
 from tests.servers import required, unavailable, wait_until
 from tests.sshd import _free_ports
