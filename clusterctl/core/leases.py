@@ -6,6 +6,10 @@ lease as soon as the head sends it a task. Only calls that succeed quickly and q
 runner. The node *claims* any other, which is then an ordinary attempt from where it stands. The head hears of a job's
 calls in order, a moment later: of those that were `Made`, and of the rest by `Submit`.
 
+A lease may also be of the one runner in which a resident value lives, for calls on that. Such a call changes the value,
+so it must neither overtake an earlier one nor run twice. The lease is granted only while no task waits for the value,
+and the runner keeps its last answers, in case the client has lost them and sends those calls by the head.
+
 This module grants leases, and takes in the calls that were made or claimed. The other parts:
 
 - `protocol/leases.py` has the messages, and the token by which a node and a runner agree on a claim.
@@ -26,9 +30,9 @@ from clusterctl.core.rows import DEAD, HEALTHY, IN_MEMORY, BatchRow, Detail, Pro
 from clusterctl.core.state import State
 from clusterctl.core.values import ValueTable
 from clusterctl.protocol.codec import Malformed
-from clusterctl.protocol.ids import STEP, job_of
+from clusterctl.protocol.ids import STEP, job_of, task_of
 from clusterctl.protocol.leases import Granted, Lease, Made
-from clusterctl.protocol.node import Assign, Attempt
+from clusterctl.protocol.node import Assign, Attempt, Input
 from clusterctl.protocol.stored import CALL, DONE, HEAD, KEPT, Options, Steering
 
 
@@ -69,12 +73,20 @@ class LeaseClaims:
             return Granted(0)
         nodes = (node for node in state.nodes.values() if not shortfall(group.needs, node))
         workers = [worker for node in nodes for worker in node.idle if not worker.parents]
+        inputs: list[Input] = []
+        if handle := request.resident:
+            producer = state.tasks.get(task_of(handle))
+            if not (producer and producer.state == DONE) or handle in self._values.readers:
+                return Granted(0)
+            inputs = [Input(handle, self._values.value(handle))]
+            is_there = self._values.places(inputs[0].value)
+            workers = [worker for worker in workers if is_there and worker.index == producer.home]
         for worker in workers:
             self._assignments.introduce(group, worker.node.name)
-            runs = [Attempt(next(state.runs), 0, 1, b"")]
+            runs = [Attempt(next(state.runs), 0, 1, b"", inputs)]
             assign = Assign(worker.index, group.spec.id, runs, len(state.workers), lease=request.address)
             state.outbox.append((worker.node.name, assign))
-        return Granted(len(workers), len(state.workers))
+        return Granted(len(workers), 1 if inputs else len(state.workers))
 
     def on_made(self, made: Made, sender: int) -> None:
         state, job = self._state, self._state.active.get(sender)

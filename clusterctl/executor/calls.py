@@ -40,6 +40,7 @@ from clusterctl.protocol.stored import (
     PACK,
     PUT,
     REQUIRED,
+    RESIDENT,
     Call,
     DataSet,
     Environment,
@@ -133,9 +134,9 @@ class CallMaker:
             if options.pure and round is None:
                 handles = self._shared(call, options.outputs or 1, packing)
             else:
-                is_plain = spec is sent.spec and packing.inputs.keys() == sent.taken.inputs.keys()
+                leased = _for_inputs(leased, sent, packing) if leased and spec is sent.spec else None
                 stored = packing.stored_bytes // _DISK_TO_MEMORY
-                handles = self._job.submit(call, options.outputs or 1, stored, round, leased if is_plain else None)
+                handles = self._job.submit(call, options.outputs or 1, stored, round, leased)
             if packing.lent:
                 handles[0]._lent = packing.lent
             return handles
@@ -392,6 +393,16 @@ class CallMaker:
             handles = self._job.submit(call, outputs, packing.stored_bytes // _DISK_TO_MEMORY)
             self._pure.update({(digest, n): handle for n, handle in enumerate(handles)})
         return handles
+
+
+def _for_inputs(leased: LeasedFunction, sent: SentFunction, packing: Packing) -> LeasedFunction | None:
+    """A call can go by a lease if its arguments have no handle, or just one, of a resident value that is made."""
+    handles = [handle for key, handle in packing.inputs.items() if key not in sent.taken.inputs]
+    if not handles:
+        return leased
+    if len(handles) == 1 and (value := handles[0]._value) and value.form == RESIDENT:
+        return LeasedFunction(leased.spec, packing.inputs, handles[0]._key)
+    return None
 
 
 def _refuse_files(around: Surroundings | None, packing: Packing) -> None:

@@ -194,7 +194,7 @@ class ClientJob(JobWriter):
             if self.connection.lost:
                 raise ClusterUnavailable(str(self.connection.lost))
             try:
-                is_leased = plain is not None and leases.is_wanted and leases.accepts(plain.spec, call.spec)
+                is_leased = plain is not None and leases.is_wanted and leases.accepts(plain, call.spec)
                 if not is_leased and leases.is_on:
                     self._end_leases()
                 task = self._next
@@ -415,6 +415,7 @@ class ClientJob(JobWriter):
         if leases.is_active:
             untold = next((each.task for each in leases.ledger.calls()), self._next)
             released = [key for key in dropped if not untold <= key < self._next] if leases.is_on else []
+            leases.on_released(released)
         else:
             released = [*dropped, *self._take_released()]
             changed.notify_all()

@@ -4,6 +4,9 @@ While there are leases, all that is meant for the head waits in a ledger. Anythi
 leases, and whatever has not started goes to the head. Leases are asked for again after further quick calls, and after
 twice as many if they were of little use.
 
+Calls queue in *lanes*. Plain calls have one, which all leased runners serve. Calls on resident values have one for each
+value, served by its runner alone. The two kinds are never leased together, since they would want the same workers.
+
 A caller that waits for a result reads the wires itself, since waking another thread takes as long as the call. A
 thread of our own reads them when nobody does. All state is guarded by `changed`.
 """
@@ -26,10 +29,10 @@ from clusterctl.base.arena import Arena, SharedArena
 from clusterctl.base.limits import BATCH_BYTES, BATCH_CALLS, LEASED_BATCH_SECONDS
 from clusterctl.base.wire import BULK_BYTES, Wire
 from clusterctl.executor.handles import changed
-from clusterctl.executor.ledger import LeasedCall, LeasedCallLedger
+from clusterctl.executor.ledger import LeasedCall, LeasedCallLedger, LeasedFunction
 from clusterctl.protocol.codec import Message
 from clusterctl.protocol.leases import Granted, Lease, Relinquished
-from clusterctl.protocol.stored import Call, Environment, Spec, Value
+from clusterctl.protocol.stored import Call, Environment, Value
 
 # A call is quick if it takes less than this.
 _QUICK_SECONDS = 0.01
@@ -57,12 +60,21 @@ _PUMPED_EVERY = 64
 _OFF, _ON, _ENDING = range(3)
 
 
+class _Lane:
+    def __init__(self) -> None:
+        self.queue: deque[LeasedCall] = deque()
+        self.idle: list[_Runner] = []
+        self.runners = 0
+        self.pace = _BATCH_SECONDS  # Its calls have lately taken about this long.
+
+
 class _Runner:
     def __init__(self, wire: Wire) -> None:
         self.wire = wire
         self.shared: SharedArena | None = None
         self.has_begun = False
         self.node = ""
+        self.lane = _Lane()  # It joins a real one when it says which value it serves.
         self.sent: deque[LeasedCall] = deque()
         self.spec = 0  # It was last sent this one.
         self.lost_at = math.inf  # Its wire broke then, while it had calls.
@@ -99,11 +111,10 @@ class ClientLeases:
         self._state = _OFF
         self._environment: Environment | None = None
         self._listener: socket.socket | None = None
-        self._workers = 0  # The cluster has this many, once the head has answered.
+        self._workers = 0  # This many could serve the lanes, by the head's answers so far.
         self._runners: dict[int, _Runner] = {}  # They are by descriptor.
         self._lost: list[_Runner] = []
-        self._idle: list[_Runner] = []
-        self._queue: deque[LeasedCall] = deque()
+        self._lanes: dict[int, _Lane] = {}  # They are by the handle of their resident value, or 0.
         self._poll = select.poll()
         self._arena = Arena()
         self._reading = threading.RLock()  # Whoever has this may wait for the wires.
@@ -113,7 +124,6 @@ class ClientLeases:
         self._round = 0  # This counts the times that leases have been asked for.
         self._quick, self._needed = 0, _FEWEST_QUICK
         self._made = self._unpumped = 0
-        self._pace = _BATCH_SECONDS
         self._granted = self._heard = self._told = 0.0
         self._latest = self._due = 0  # The calls up to the second are old enough to be told.
 
@@ -134,19 +144,27 @@ class ClientLeases:
 
     # From the caller's threads.
 
-    def accepts(self, spec: Spec, id: int) -> bool:
-        """Say whether a plain call of that spec can be added, and ask for leases if there are none."""
+    def accepts(self, function: LeasedFunction, spec: int) -> bool:
+        """Say whether a call of that function can be added, and ask for the leases that it needs."""
         if self._state == _OFF:
-            self._begin(spec, id)
-        return self._state == _ON and spec.environment is self._environment
+            self._begin(function.spec.environment)
+        if self._state != _ON or function.spec.environment is not self._environment:
+            return False
+        if (resident := function.resident) not in self._lanes:
+            if self._lanes and (not resident or 0 in self._lanes):
+                return False
+            self._lanes[resident] = _Lane()
+            request = Lease(spec, os.fsencode(f"{self._address}.{self._round}"), resident)
+            self._job.ask_for(request, functools.partial(self._on_granted, self._round))
+        return True
 
     def dispatch(self, call: LeasedCall) -> None:
         """See to a call that has just been added to the ledger."""
-        self._latest = call.task
-        self._queue.append(call)
+        self._latest, lane = call.task, self._lanes[call.function.resident]
+        lane.queue.append(call)
         self._unpumped += 1 + (len(call.call.payload) >> 10)
-        if self._idle:
-            self._feed()
+        if lane.idle:
+            self._feed(lane)
         elif self._unpumped > _PUMPED_EVERY:
             self._is_attended = True
             self._pump(0)
@@ -157,13 +175,21 @@ class ClientLeases:
     def wait(self, is_done: Callable[[], bool], deadline: float) -> None:
         """Read the wires until then, or until someone else has to be waited for."""
         try:
-            while self._state != _OFF and not is_done() and (self._queue or len(self._idle) < len(self._runners)):
+            while self._state != _OFF and not is_done() and self._is_busy():
                 self._is_attended = True
                 if (left := deadline - time.monotonic()) <= 0 or not self._pump(min(_POLL_MS, left * 1000)):
                     return
         except BaseException:
             self.recover()
             raise
+
+    def _is_busy(self) -> bool:
+        idle = 0
+        for lane in tuple(self._lanes.values()):  # Another thread may add one.
+            if lane.queue:
+                return True
+            idle += len(lane.idle)
+        return idle < len(self._runners)
 
     def recover(self) -> None:
         """Go by the ledger and by what the runners have been sent, since Ctrl-C may have left all else half changed."""
@@ -172,7 +198,7 @@ class ClientLeases:
         with changed:
             self.end()
             self._stop_listening()
-            self._queue.clear()
+            self._lanes = {}
             for runner in [runner for runner in self._runners.values() if not runner.sent]:
                 self._close(runner)
             sent = {call for runner in (*self._runners.values(), *self._lost) for call in runner.sent}
@@ -196,10 +222,16 @@ class ClientLeases:
             self._state, self.is_wanted, self._quick = _ENDING, False, 0
             self._needed = _FEWEST_QUICK if self._made >= _USEFUL_CALLS else min(2 * self._needed, _MOST_QUICK)
             self._stop_listening()
-            _give_to_head(self._queue)
-            while self._idle:
-                self._close(self._idle.pop())
+            for lane in self._lanes.values():
+                _give_to_head(lane.queue)
+                while lane.idle:
+                    self._close(lane.idle.pop())
             self._job.hurry()
+
+    def on_released(self, handles: list[int]) -> None:
+        """A resident value's runner can end with it only once it is no longer leased."""
+        if not self._lanes.keys().isdisjoint(handles):
+            self.end()
 
     def abandon(self) -> None:
         """End without waiting for anything, since the job is over."""
@@ -242,7 +274,7 @@ class ClientLeases:
             yield Relinquished()
 
     def _check(self, now: float) -> None:
-        backlog = len(self._queue) * self._pace / max(1, len(self._runners))
+        backlog = max((len(lane.queue) * lane.pace / max(1, lane.runners) for lane in self._lanes.values()), default=0)
         is_partial = len(self._runners) < self._workers and now - self._granted > _PATIENCE_SECONDS
         if is_partial or (self._made and backlog > _BACKLOG_SECONDS) or now - self._heard > _IDLE_SECONDS:
             self.end()
@@ -251,14 +283,15 @@ class ClientLeases:
         with changed:
             if round == self._round and self._state == _ON:
                 if isinstance(answer, Granted) and answer.runners:
-                    self._workers, self._granted = answer.workers, time.monotonic()
+                    self._workers, self._granted = self._workers + answer.workers, time.monotonic()
                 else:
                     self.end()
 
     # Beginning, and the wires.
 
-    def _begin(self, spec: Spec, id: int) -> None:
+    def _begin(self, environment: Environment) -> None:
         # A runner that is late for an earlier round may have another environment, and must not find this one.
+        self._round += 1
         listener, address = socket.socket(socket.AF_UNIX), f"{self._address}.{self._round}"
         try:
             Path(address).unlink(missing_ok=True)
@@ -271,10 +304,9 @@ class ClientLeases:
         listener.setblocking(False)
         self._poll = select.poll()
         self._poll.register(listener, select.POLLIN)
-        self._listener, self._environment, self._workers = listener, spec.environment, 0
-        self._state, self._made, self._pace, self._round = _ON, 0, _BATCH_SECONDS, self._round + 1
+        self._listener, self._environment, self._workers = listener, environment, 0
+        self._state, self._made, self._lanes = _ON, 0, {}
         self._heard = self._told = time.monotonic()
-        self._job.ask_for(Lease(id, os.fsencode(address)), functools.partial(self._on_granted, self._round))
         try:
             threading.Thread(target=self._attend, args=[self._round], name="clusterctl leases", daemon=True).start()
         except RuntimeError:  # No thread can start while Python exits.
@@ -283,7 +315,7 @@ class ClientLeases:
     def _attend(self, round: int) -> None:
         while self._state != _OFF and round == self._round:
             with changed:
-                is_busy = self._state == _ENDING or bool(self._queue) or len(self._idle) < len(self._runners)
+                is_busy = self._state == _ENDING or self._is_busy()
                 self._is_asleep = not (is_busy or self._is_attended)
                 is_attended, self._is_attended = self._is_attended, False
             if self._is_asleep or is_attended or not self._pump(_POLL_MS):
@@ -306,7 +338,8 @@ class ClientLeases:
                 if self._lost:
                     self._give_up_lost()
                 if ready:
-                    self._feed()
+                    for lane in self._lanes.values():
+                        self._feed(lane)
                     changed.notify_all()
         finally:
             self._reading.release()
@@ -344,28 +377,30 @@ class ClientLeases:
                     self.end()
                     return
                 else:
-                    runner.node = message
+                    runner.node, resident = message
+                    runner.lane = self._lanes.get(resident, runner.lane)
+                    runner.lane.runners += 1
         except BaseException as error:  # After Ctrl-C, a part of what was read may be lost.
             self._lose(runner, error)
             return
         self._heard = time.monotonic()
         if seconds is not None:
-            self._pace += (seconds - self._pace) / 2
+            runner.lane.pace += (seconds - runner.lane.pace) / 2
         if not sent and self._state == _ON:
-            self._idle.append(runner)
+            runner.lane.idle.append(runner)
         elif not sent:
             self._close(runner)
 
-    def _feed(self) -> None:
+    def _feed(self, lane: _Lane) -> None:
         """Give each idle runner its share of the queue, or as much of that as it will soon have done."""
-        waiting = self._queue
-        while waiting and self._idle:
-            runner, weight = self._idle[-1], 0
+        waiting = lane.queue
+        while waiting and lane.idle:
+            runner, weight = lane.idle[-1], 0
             batch: list[tuple[int, bytes | int, object]] = []
             bulk = []
-            size = min(len(waiting) / len(self._runners), _BATCH_SECONDS / self._pace, BATCH_CALLS)
+            size = min(len(waiting) / lane.runners, _BATCH_SECONDS / lane.pace, BATCH_CALLS)
             try:
-                self._idle.pop()
+                lane.idle.pop()
                 while not batch or (len(batch) < size and weight < BATCH_BYTES // 4):
                     runner.sent.append(leased := waiting[0])
                     waiting.popleft()
@@ -406,8 +441,8 @@ class ClientLeases:
                 self._poll.unregister(descriptor)
             del self._runners[descriptor]
             runner.wire.close()
-        if runner in self._idle:
-            self._idle.remove(runner)
+        if runner in runner.lane.idle:
+            runner.lane.idle.remove(runner)
         _give_to_head(runner.sent)
         self._job.hurry()
 

@@ -21,6 +21,7 @@ class LeasedFunction(NamedTuple):
 
     spec: Spec
     inputs: object = None
+    resident: int = 0  # The call takes this handle's value, and so must go to the runner in which that lives.
 
 
 class LeasedCall:

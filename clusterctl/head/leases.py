@@ -36,7 +36,7 @@ class Leaseholder:
             return job.unsettled if job else 0
 
         is_alone = not any(self._is_there(each) for each in self._holders if each is not session)
-        self._holders[session] = math.inf
+        self._holders.setdefault(session, math.inf)  # It asks once for each resident value, and may have been recalled.
         if not (is_alone and job_of(request.spec) == session.job and self._core.may_lease(session.job)):
             return Granted(0)
         before = math.inf

@@ -7,12 +7,12 @@ from clusterctl.node.copies import AttemptDeclarations, FileIO
 from clusterctl.node.directories import JobDirectory
 from clusterctl.node.environments import JobEnvironment
 from clusterctl.node.masking import Masker
+from clusterctl.node.pool import RunnerHandle
 from clusterctl.node.task_files import TaskFiles
-from clusterctl.node.tracer import Tracer
 from clusterctl.protocol.cache import Touched
 from clusterctl.protocol.leases import IDLE, STOP
 from clusterctl.protocol.node import Assign, Attempt, Done, HeldAttempt, Input
-from clusterctl.protocol.runner import Collect
+from clusterctl.protocol.runner import Collect, Distrust
 from clusterctl.protocol.stored import Error, Spec
 
 # An attempt that lacks inputs or files is STAGING while they are brought. One that lacks none stays UNSTAGED.
@@ -42,7 +42,8 @@ class LocalAttempt:
     outputs: Sequence[Collect] = ()
     activity: AttemptActivity | None = None
     masker: Masker | None = None
-    tracer: Tracer | None = None  # Its runner's, but only if it is a lease.
+    runner: RunnerHandle | None = None  # Only a lease notes this.
+    doubt: Error | None = None  # The answers that a lease has yet to pass on may be wrong, for this reason.
     touched: Touched | None = None
     cached_task = 0  # The earlier task whose result `--cache` lets it reuse.
     token = IDLE  # Its lease's token at the last tick, or `STOP` once the node has claimed it.
@@ -90,6 +91,12 @@ class LocalAttempt:
     @property
     def is_lease(self) -> bool:
         return bool(self.assign.lease) and self.token != STOP
+
+    def distrust(self, error: Error) -> None:
+        """Keep a lease's answers from counting, also those that its runner has kept for calls that come again."""
+        self.doubt = error
+        if self.runner:
+            self.runner.order(Distrust(error))
 
     def as_held(self) -> HeldAttempt:
         """Describe it for a greeting."""

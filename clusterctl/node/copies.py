@@ -147,8 +147,8 @@ class Copy:
         )
         return self.spec.family < 0 or not (is_unsettled or self.workspace.watcher.has_news())
 
-    def try_to_send_all(self) -> Coroutine[bool]:
-        """Say whether all that has been written here so far has landed. If not, `send_all` will say why."""
+    def send_all(self) -> Coroutine[None]:
+        """Return once what has been written here so far has landed, or raise why it cannot."""
         wanted = self._begun + 1
         with (yield from self._exclusive()):
             if self._rescanned < wanted and self.spec.family > 0:
@@ -158,11 +158,6 @@ class Copy:
                     self._open = set()
                 yield from self._rescan(lambda *_: True)
                 self._rescanned = self._begun
-        return not (self._failure or self._strays)
-
-    def send_all(self) -> Coroutine[None]:
-        """Return once what has been written here so far has landed, or raise why it cannot."""
-        yield from self.try_to_send_all()
         if self._failure:
             raise self._failure
         here, strays, self._strays = self.workspace.here, self._strays, []

@@ -2,7 +2,7 @@
 
 A result must not reach the client before the files that its call wrote. So what a runner says waits until the job's
 copy is in step with the folder at home. If that fails, the wire is cut, and the calls run again as ordinary attempts,
-which can say why.
+which can say why. A call on a resident value must not run again, so its runner is told why (`Distrust`).
 """
 
 import contextlib
@@ -14,6 +14,7 @@ from collections import deque
 from clusterctl.base import system
 from clusterctl.node.attempts import LocalAttempt
 from clusterctl.node.copies import FileIO
+from clusterctl.protocol.answers import RequestError
 from clusterctl.protocol.leases import RELAY_PREFIX, Relayed
 from clusterctl.transport.coroutines import Coroutine, Coroutines
 from clusterctl.transport.relay import RelayedWire
@@ -91,13 +92,17 @@ class HostLease:
     def _land(self) -> Coroutine[None]:
         copy = self.attempt.directory.copy
         while copy and (covered := len(self._held)):
-            if not (yield from copy.try_to_send_all()):
-                self.cut()
+            try:
+                yield from copy.send_all()
+            except RequestError as refusal:
+                self.attempt.distrust(refusal.error)
             for _ in range(covered):
                 self._pass_on(self._held.popleft())
 
     def _pass_on(self, data: bytes) -> None:
-        if data and (tracer := self.attempt.tracer) and tracer.failure:  # A call may have taken it for a missing file.
+        runner = self.attempt.runner
+        unfetched = runner and runner.tracer and runner.tracer.failure  # A call may have taken it for a missing file.
+        if data and (unfetched or self.attempt.doubt):
             self.cut()
         elif not self.is_over:
             self.is_over = not data

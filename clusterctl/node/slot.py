@@ -304,7 +304,7 @@ class Slot:
             self.runner, runner.user, self._since = runner, self, self._clock()
         self.sent += batch
         if first.assign.lease:
-            first.tracer = runner.tracer
+            first.runner = runner
         if first.task:
             runner.on_late_output = functools.partial(self._logs.printed, batch[-1])
         while first.task and first.environment.notices:
@@ -412,7 +412,10 @@ class Slot:
         if attempt.interruption and done.error:
             done = done._replace(error=attempt.interruption)
         if runner.tracer and (failure := runner.tracer.failure):  # The task may have taken it for a missing file.
-            done, runner.tracer.failure = done._replace(values=(), error=unavailable(str(failure)).error), None
+            error, runner.tracer.failure = unavailable(str(failure)).error, None
+            done = done._replace(values=(), error=error)
+            if attempt.assign.lease:
+                attempt.distrust(error)
         if attempt.assign.gang:
             self._mailbox.interrupt(runner, None)
         self._reporter.finish(attempt, done)

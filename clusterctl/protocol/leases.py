@@ -20,13 +20,14 @@ class Lease(NamedTuple):
 
     spec: int
     address: bytes
+    resident: int = 0  # With this handle, only the runner that its value lives in is wanted.
 
 
 class Granted(NamedTuple):
     """The runners of the idle workers are on their way. With none, the request has been refused."""
 
     runners: int
-    workers: int = 0  # The cluster has this many.
+    workers: int = 0  # This many could serve such calls, were they idle.
 
 
 class Relayed(NamedTuple):

@@ -52,6 +52,12 @@ class Withdraw(NamedTuple):
     runs: Sequence[int]
 
 
+class Distrust(NamedTuple):
+    """The answers that the runner has kept from its last lease may be wrong, so it is to give this error instead."""
+
+    error: Error
+
+
 class StorePath(NamedTuple):
     """The answer to `Reserve` and `Want`."""
 

@@ -73,7 +73,7 @@ class Calls:
         if attempt.inputs:
             self._inputs = {input.handle: input for input in attempt.inputs}
         if not attempt.payload:
-            raise InvalidRequest("it was a quick call that succeeded, and its arguments were too large to keep")
+            raise InvalidRequest("it was a quick call that succeeded, and its arguments were not kept")
         if self._initializer:
             self._initialize()
         if self._folder:

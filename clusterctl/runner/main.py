@@ -38,6 +38,7 @@ from clusterctl.protocol.runner import (
     Configure,
     DataPlaces,
     Discarded,
+    Distrust,
     Exit,
     Leftover,
     Ready,
@@ -96,6 +97,7 @@ class Runner:
                 DataPlaces: lambda order: self._places.__setitem__(*order),
                 Assign: self._on_assign,
                 Withdraw: self._on_withdraw,
+                Distrust: leases.on_distrust,
                 Forget: self._on_forget,
                 Free: self._on_free,
                 Exit: lambda _: sys.exit(),
@@ -123,7 +125,9 @@ class Runner:
                 first, *others = attempt.inputs
                 attempt = attempt._replace(inputs=(Input(first.handle, done.values[0]), *others))
             if assign.lease:
-                done = leases.serve(channel, self._run, spec, assign, attempt.id)
+                done = leases.serve(channel, self._run, spec, assign, attempt)
+            elif attempt.inputs and (earlier := leases.earlier_answer(attempt)):
+                done, self._reports = earlier, []
             elif spec.facts and not spec.terminal:
                 done = self._run_traced(spec, assign, attempt)
             else:

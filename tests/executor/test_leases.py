@@ -26,7 +26,7 @@ def lease(cluster):
     def is_leased():
         leases._needed = min(leases._needed, 32)  # On a busy machine, it may take many tries.
         assert [cluster.submit(abs, -n).result() for n in range(100)] == list(range(100))
-        return len(leases._idle) == workers
+        return 0 in leases._lanes and len(leases._lanes[0].idle) == workers
 
     wait_until(is_leased)
     return cluster

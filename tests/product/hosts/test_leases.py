@@ -12,6 +12,7 @@ import numpy
 import pytest
 
 import clusterctl
+from tests.executor import test_leased_actors as actors
 from tests.executor.test_leases import lease
 
 
@@ -97,6 +98,38 @@ def test_no_line_is_lost_when_hosts_begin_the_same_log_again_and_again(cluster):
 def test_a_call_that_writes_what_cannot_come_home_fails(cluster):
     with pytest.raises(clusterctl.OutputMismatch, match="outside the project"):
         lease(cluster).submit(lambda: Path("../stray").write_text("x")).result()
+
+
+def test_a_leased_actor_sees_and_leaves_files_and_runs_once_if_they_cannot_come_home(cluster):
+    actors.lease(cluster, actor := actors.diary(cluster))
+    actor.note(1, lambda: Path("made").write_text("there")).result()
+    assert Path("made").read_text() == "there"
+    actors.lease(cluster, actor)
+    Path("text").write_text("second")
+    assert actor.note(2, lambda: Path("text").read_text()).result() == "second"
+    actors.lease(cluster, actor)
+    with pytest.raises(clusterctl.OutputMismatch, match="outside the project"):
+        actor.note(3, lambda: Path("../stray").write_text("x")).result()
+    assert actor.read().result() == [1, 2, 3]
+
+
+def test_a_leased_actor_never_takes_a_file_that_cannot_be_fetched_for_a_missing_one(site):
+    def read():
+        try:
+            return Path("private/table").read_text()
+        except OSError as error:
+            return repr(error)
+
+    site.write(".gitignore", "private")
+    table = site.write("private/table", os.urandom(8).hex())
+    with clusterctl.connect() as cluster, pytest.MonkeyPatch.context() as patch:
+        actors.lease(cluster, actor := actors.diary(cluster))
+        patch.setattr("clusterctl.shipping.tracker.EnvironmentTracker.is_folder_unchanged", lambda _: True)
+        patch.setattr("clusterctl.shipping.tracker.EnvironmentTracker.current", lambda *_, **__: environment)
+        environment = cluster._session.job.leases._environment
+        table.unlink()  # It goes just after the call was submitted.
+        with pytest.raises(clusterctl.ClusterError, match=r"cannot fetch .*private/table"):
+            actor.note(1, read).result()
 
 
 def test_every_call_has_its_result_when_a_host_s_node_is_killed(ssh, monkeypatch):
