@@ -5,7 +5,7 @@ import math
 import operator
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple, SupportsFloat, TypedDict
 
 from clusterctl.base.limits import MIB, OUTPUTS_PER_TASK
 from clusterctl.base.names import listed, parse_amounts
@@ -44,7 +44,7 @@ class Surroundings(NamedTuple):
 
 
 class ChoicesButOutputs(FileChoices, total=False):
-    """The options of `Cluster.options` that leave a call with one handle."""
+    """A task's options in `Cluster.options`. Only `outputs` is apart, since it changes what `submit` returns."""
 
     checkpoint_every: float | str
     retries: int
@@ -69,6 +69,7 @@ class Choices(ChoicesButOutputs, total=False):
     outputs: int | None
 
 
+_DURATIONS = ("timeout", "checkpoint_every", "delay")
 _RANGES = {
     "retries": (0, 1 << 20),
     "cpus": (1, 1 << 20),
@@ -229,11 +230,8 @@ def _checked(name: str, spelled: str, value: Any) -> Any:
         return _shares(spelled, value)
     if name == "on" and isinstance(value, str | list | tuple | set | frozenset):
         return _places(spelled, value)
-    if name in ("timeout", "checkpoint_every", "delay"):
-        seconds = parse_duration(value, spelled) if isinstance(value, str) else float(value)
-        if not 0 < seconds < math.inf:
-            raise ValueError(f"{name} must be more than 0 seconds")
-        return seconds
+    if name in _DURATIONS:
+        return _seconds(spelled, value)
     if name == "gpus" and isinstance(value, float):
         if not (0 <= value < 1 or (value.is_integer() and 0 < value <= _RANGES[name][1])):
             raise InvalidRequest(f"{spelled} {value:g}: it takes a whole number, or a share of one GPU such as 0.25")
@@ -248,6 +246,15 @@ def _checked(name: str, spelled: str, value: Any) -> Any:
     if name in ("memory", "gpu_memory") and 0 < number < MIB:
         raise InvalidRequest(f"{spelled} is only {number} bytes\nGive it a unit, as in '500M' or '8G'.")
     return number
+
+
+def _seconds(spelled: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, str | SupportsFloat):
+        raise TypeError(f"{spelled} takes seconds, or text such as '5m', not {value!r}")
+    seconds = parse_duration(value, spelled) if isinstance(value, str) else float(value)
+    if not 0 < seconds < math.inf:
+        raise ValueError(f"{spelled} must be more than 0 seconds")
+    return seconds
 
 
 def _memory_range(spelled: str, value: Any) -> tuple[int, int]:

@@ -8,4 +8,8 @@ Other packages use only `scheduler`, which is its door, and `rows`, which is the
     Features         chains, gangs, leases, nesting, steering, streams
     Nodes            membership, heartbeat
     Answers          view, reasons (why a task waits)
+
+A waiting task can be held back in three places: by its job or its inputs in `Scheduler._consider`, by other tasks in
+`Readiness.queue`, and by limits in `placement`. A new hold needs a sentence in `reasons`. One that keeps a task out of
+the ready queues must also put it back on `State.agenda` when it ends.
 """

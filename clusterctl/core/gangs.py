@@ -46,7 +46,7 @@ class TaskEnds(Protocol):
 
     def settle(self, task: Task, values: Sequence[Value], error: Error | None) -> None: ...
 
-    def retry(self, task: Task) -> None: ...
+    def requeue(self, task: Task) -> None: ...
 
 
 class Gangs:
@@ -114,7 +114,7 @@ class Gangs:
                     error = moved or rank.error or causes[0]._replace(derived=True)
                     self._state.remember(rank, MOVED if moved else ERRED, rank.node, error)
                 rank.unpark(retries + moves + 1 if has_started else rank.attempts)
-                self._ends.retry(rank)
+                self._ends.requeue(rank)
         else:
             for rank in gang:
                 self._ends.settle(rank, rank.values, rank.error)

@@ -149,11 +149,11 @@ class JobTable:
             job = state.jobs.get(id)
             if job and job.awaits:
                 self._open_gate(job)
-            if id not in state.gated:
+            if id not in state.jobs_awaiting:
                 continue
             may_yet_succeed = job and (job.unsettled or job.open) and not job.row().unsuccessful
             if not may_yet_succeed:
-                later = [each for each in state.gated.pop(id) if each.awaits]
+                later = [each for each in state.jobs_awaiting.pop(id) if each.awaits]
                 for each in later:
                     self._open_gate(each)
                 ids += [each.id for each in later if not each.unsettled]  # A failure goes down a chain in one turn.
@@ -173,10 +173,10 @@ class JobTable:
             message = f"job {failed.id}, which it comes after, did not succeed"
             self._outcomes.stop_job(job, Error("cancelled", "Cancelled", message, task=cause, derived=True))
         if not job.awaits or not job.unsettled:
-            state.agenda += job.gated
-            job.awaits, job.gated = [], []
+            state.agenda += job.held_tasks
+            job.awaits, job.held_tasks = [], []
         for id in job.awaits:
-            state.gated.setdefault(id, {})[job] = None
+            state.jobs_awaiting.setdefault(id, {})[job] = None
 
     def _has_spec(self, job: Job, id: int) -> bool:
         return job_of(id) == job.id and bool(self._state.changes.specs.get(id) or self._storage.spec(id))

@@ -56,6 +56,7 @@ from clusterctl.protocol.stored import (
     CALL,
     CANCELLED,
     COMMAND,
+    CRASHED,
     DONE,
     EACH,
     ERRED,
@@ -112,7 +113,7 @@ class Job:
         self.last_start = row.last_start
         self.served = 0  # The id of its latest attempt that was given a worker of its own.
         self.awaits = list(row.after)  # The earlier jobs that are not yet known to have succeeded.
-        self.gated: list[Task] = []  # Tasks that wait for those jobs, or for the end of a pause.
+        self.held_tasks: list[Task] = []  # Tasks that wait for those jobs, or for the end of a pause.
         self.holder = row.id if row.owner else KEPT  # The first holder of each of its handles.
         self.loaded = 0  # How many of its tasks are in memory.
         self.named: set[int] = set()  # The specs that a kept job's calls name, until it is sealed.
@@ -200,7 +201,7 @@ class TaskGroup:
             self.memories.append(min(2 * self.memories[-1], options.most_memory))
         self.is_checked = True  # Its options have been compared with what the cluster has.
         self.numbered = spec.kind == COMMAND and spec.code == SLOT_MARK.encode()  # Its command has `{%}`.
-        # Such a task's fate is bound to no other's, so it takes the shortest path into a ready queue.
+        # Its tasks are in no gang, stream or fail-fast round, so they take the shortest path into a ready queue.
         self.plain = self.runs and self.gang is None and options.stream is None and not options.round
         self.duration = job.durations.setdefault(spec.name, DurationEstimate())
         self.holders: tuple[tuple[int, ...], ...] = ((job.holder,),) * (options.outputs or 1)
@@ -319,6 +320,10 @@ class Task:
         """List the kills after which it was given more memory. They count against neither its retries nor a node."""
         kills = [each for each in self.history if each.what == ERRED and each.error and each.error.is_out_of_memory]
         return kills[: len(self.group.memories) - 1]
+
+    def is_own_failure(self, event: Event) -> bool:
+        """Say whether an event was a failure or a crash, and not a lost node or a kill that raised its memory."""
+        return event.what in (ERRED, CRASHED) and event not in self.growths()
 
     def grows_after(self, error: Error | None) -> bool:
         return error is not None and error.is_out_of_memory and self.memory < self.group.memories[-1]

@@ -34,7 +34,6 @@ from clusterctl.protocol.ids import task_of, task_text
 from clusterctl.protocol.node import Abort, Done, Returned
 from clusterctl.protocol.stored import (
     CANCELLED,
-    CRASHED,
     ERRED,
     JSON,
     KEPT,
@@ -85,7 +84,7 @@ class Outcomes:
         if error is None:
             node.succeeded, node.strikes = self._state.now, 0
             for event in task.history:
-                if event.what in (ERRED, CRASHED) and event.node != node.name and event not in task.growths():
+                if event.node != node.name and task.is_own_failure(event):
                     self._strike(event.node, event.at)
         if (error or self._state.streaks) and not task.grows_after(error):
             self._count_in_streak(task, node, error, seconds)
@@ -109,7 +108,7 @@ class Outcomes:
         self._assignments.vacate(task, advance=task.state in STARTED)
         task.refund()
         if task.group.gang is None:
-            self.retry(task)
+            self.requeue(task)
         else:
             self._conclude(task, (), task.stop_error or _lost(task, "its inputs or its order did not reach the node"))
 
@@ -123,7 +122,7 @@ class Outcomes:
             if task.state in STARTED:
                 self._conclude(task, (), task.stop_error or _lost(task, why))
             elif task.state in UNPLACED:
-                self.retry(task)
+                self.requeue(task)
         self.gangs.on_messages_stated(node, ())
 
     def remind(self, task: Task) -> None:
@@ -243,7 +242,7 @@ class Outcomes:
             self.gangs.on_attempt_ended(task, values, error)
         elif error and self._may_retry(task, error):
             self._state.remember(task, error.event, task.node, error)
-            self.retry(task)
+            self.requeue(task)
         else:
             self.settle(task, values, error, task.node)
 
@@ -263,7 +262,7 @@ class Outcomes:
         producers = (self._state.tasks[task_of(handle)] for handle in task.inputs)
         return any(p.values and p.values[0].form == RESIDENT and not p.group.keeps_inputs for p in producers)
 
-    def retry(self, task: Task) -> None:
+    def requeue(self, task: Task) -> None:
         """Have a task that is on no worker wait for another attempt, unless it has been told to stop."""
         if task.stop_error:
             self.settle(task, (), task.stop_error)

@@ -9,7 +9,7 @@ from clusterctl.core.state import State
 from clusterctl.core.streams import Streams
 from clusterctl.protocol.answers import invalid
 from clusterctl.protocol.ids import STEP, handle_text, task_of
-from clusterctl.protocol.stored import CRASHED, ERRED, PACK, RESIDENT
+from clusterctl.protocol.stored import PACK, RESIDENT
 
 
 class Readiness:
@@ -90,7 +90,7 @@ class Readiness:
                 raise invalid(f"worker {needs.worker} has no part of a per-worker value that the task takes")
             needs = needs._replace(among=among)
         last = task.history[-1] if task.history else None
-        if last and last.what in (ERRED, CRASHED) and needs.pin is None and last not in task.growths():
+        if last and needs.pin is None and task.is_own_failure(last):
             needs = needs._replace(avoid=last.node)
         return needs._replace(memory=task.memory)
 

@@ -64,8 +64,8 @@ class Reasons:
             return self._lack_of_share(lacking[0])
         if saved := self._saved_share(task, needs):
             return saved
-        aside = self._set_aside(task, needs)
-        return "; ".join([self._explain_queue(needs, aside) + self._in_front(task, needs), *aside.values()])
+        barred = self._barred_nodes(task, needs)
+        return "; ".join([self._explain_queue(needs, barred) + self._in_front(task, needs), *barred.values()])
 
     def _lack_of_share(self, share: Share) -> str:
         limits, (name, amount) = self._state.limits, share
@@ -83,13 +83,13 @@ class Reasons:
                     return f"the limit {name} is being saved up for task {task_text(other.id)}, which needs {amount}"
         return ""
 
-    def _set_aside(self, task: Task, needs: Requirements) -> dict[Node, str]:
-        """Give the nodes that are set aside for a task, each with the words that say so."""
+    def _barred_nodes(self, task: Task, needs: Requirements) -> dict[Node, str]:
+        """Give the nodes that a streak of failures keeps a task from, each with the words that say so."""
         streaks = self._state.streaks_of(task)
         if not streaks or needs.pin is not None or needs.ranks:
             return {}
-        barred = (node for node in self._state.nodes.values() if streaks.bars(node, task, self._state.now))
-        return {node: f"{node.name} is {streaks.describe(node)}" for node in barred}
+        nodes = (node for node in self._state.nodes.values() if streaks.bars(node, task, self._state.now))
+        return {node: f"{node.name} is {streaks.describe(node)}" for node in nodes}
 
     def _in_front(self, task: Task, needs: Requirements) -> str:
         """Name the job whose waiting tasks go before this one, or else the one that has most of the busy workers."""
@@ -118,9 +118,9 @@ class Reasons:
         jobs = self._state.children_of(task.gang_or_self)
         return ", ".join(f"{job.unsettled:,} in job {job.id}" for job in jobs if job.unsettled)
 
-    def _explain_queue(self, needs: Requirements, aside: Container[Node]) -> str:
+    def _explain_queue(self, needs: Requirements, barred: Container[Node]) -> str:
         pinned = [node for pin in needs.pins if (node := self._queues.node_of(pin))]
-        able = pinned or [node for node in self._state.nodes.values() if not (shortfall(needs, node) or node in aside)]
+        able = pinned or [node for node in self._state.nodes.values() if not (shortfall(needs, node) or node in barred)]
         absent = [node for node in able if not node.takes_pinned or not (pinned or node.state == HEALTHY)]
         if len(absent) == len(able) or (pinned and absent):
             return f"no node can take it now: {'; '.join(map(_absence, absent[:3])) or 'the cluster has none'}"

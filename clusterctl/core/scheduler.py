@@ -229,13 +229,12 @@ class Scheduler:
             if task.stop_error:
                 self._outcomes.settle(task, (), task.stop_error)
             elif task.job.awaits or task.job.steering.paused:
-                task.job.gated.append(task)
+                task.job.held_tasks.append(task)
             elif task.sources and not self._values.demand_inputs(task):
                 if task.group.gang:
                     task.group.gang[0].enqueue(None)
-            elif task.group.plain and not (
-                task.has_placed_inputs or task.history
-            ):  # Nothing narrows what its spec asks for.
+            elif task.group.plain and not (task.has_placed_inputs or task.history):
+                # Nothing narrows what its spec asks for, so it is spared `Readiness.queue`.
                 self._queues.push(task, task.group.needs)
             elif task.group.runs:
                 self._readiness.queue(task)

@@ -55,11 +55,11 @@ class State:
         self.epoch = epoch  # How many heads the record has had.
         self.order = order  # How many calls have ever been submitted.
         self.now = now
-        self.next_start = math.inf  # When the first of the delays that hold tasks back ends.
+        self.next_start = math.inf  # When `--delay` next lets a task start. Each placement works it out anew.
         self.jobs: dict[int, Job] = {}
         self.active: dict[int, Job] = {}  # The unfinished jobs.
         self.jobs_to_review: set[int] = set()  # The jobs that have changed since a turn last looked at them.
-        self.gated: dict[int, dict[Job, None]] = {}  # The jobs that wait for each job to succeed.
+        self.jobs_awaiting: dict[int, dict[Job, None]] = {}  # The jobs that wait for each job to succeed.
         self.nested: dict[int, dict[int, Job]] = {}  # The jobs that each task has open, as of the last turn.
         # A job's calls on one resident value are queued in the order of submission. By handle and job, those that wait.
         self.lines: dict[tuple[int, int], dict[Task, None]] = {}

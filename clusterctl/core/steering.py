@@ -39,5 +39,5 @@ class JobSteering:
             group.steer(state.settings.fair)
         for task in state.tasks_of(job.id):
             task.reorder(task.group.head_start - groups[task.group])
-        state.agenda += job.gated
-        job.gated = []
+        state.agenda += job.held_tasks
+        job.held_tasks = []

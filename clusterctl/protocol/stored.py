@@ -209,7 +209,7 @@ class Options(NamedTuple):
     resident: bool = False
     fresh: bool = False
     max_parallel: int = 0
-    round: int = 0  # An error cancels the job's other tasks of the same round, unless it is 0.
+    round: int = 0  # An error cancels the job's other tasks of its round, unless that is 0. `--fail-fast` is 1.
     checkpoint_every: float = 60.0
     gpu_memory: int = 0  # It needs this many bytes of each of its cards.
     torchrun: bool = False  # Each rank takes one card if its node has any, and sees them all.
@@ -217,6 +217,7 @@ class Options(NamedTuple):
     uses: Sequence[Share] = ()
     most_memory: int = 0  # Each kill for memory doubles a task's `memory`, up to this.
     delay: float = 0.0  # This many seconds lie between two starts in its job.
+    # Records hold these by position, so a new option goes here, at the end.
 
     @property
     def gpu_need(self) -> "GpuNeed":

@@ -133,7 +133,7 @@ def _of_task(client: Client, task: TaskView, request: Request) -> Iterator[str]:
         for job in reversed([job for job in later if job.parent == task.id][:_LINES]):
             yield f"its children are job {job.id}: {counts_text(job.counts)}"
     if task.history:
-        yield f"it ran {counted(task.attempts, 'time')}:"
+        yield f"it ran {counted(task.attempts, 'time')}, and on the way:"
         yield from indented(f"{clock(event.at)}  {event_text(event)}" for event in task.history[-_LINES:])
     if task.state == DONE:
         yield from _missing_values(task)

@@ -38,9 +38,9 @@ from clusterctl.sweep.sources import cell_text
 _LABEL_COLUMNS, _INPUT_COLUMNS, _LATEST_COLUMNS, _ARGUMENT_COLUMNS = 100, 40, 200, 200
 _DATA_MARKS = re.compile(r"\0[@$](\w+)\0")
 _EVENTS = {
-    ERRED: "ran again after it failed on {}",
-    CRASHED: "ran again after its process died on {}",
-    STRANDED: "ran again after its node {} was lost",
+    ERRED: "was retried after it failed on {}",
+    CRASHED: "was retried after its process died on {}",
+    STRANDED: "was retried after its node {} was lost",
     MOVED: "went on from its checkpoint after leaving {}",
     VALUE_LOST: "its value was lost with {}",
     RECOMPUTED: "ran again because its value was needed",

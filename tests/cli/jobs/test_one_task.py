@@ -72,7 +72,7 @@ def test_stdout_is_the_last_attempts_only(lab):
     script = "echo attempt $CLUSTERCTL_ATTEMPT; test -e tried || { touch tried; exit 1; }"
     assert lab("submit", "--retries", "1", "--shell", script).stdout == "attempt 2\n"
     assert lab("logs", "last").stdout == "attempt 1\nattempt 2\n"
-    assert "ran again after it failed" in lab("why", "last").stdout
+    assert "was retried after it failed" in lab("why", "last").stdout
 
 
 def test_output_that_a_lost_attempt_streamed_is_continued_or_else_an_error(shell):
