@@ -166,6 +166,8 @@ def _walk(root: _Folder, listing: Callable[[str], Iterable[_Entry]], follow: boo
 
 
 def _belongs(entry: _Entry, folder: _Folder, ignored_by_git: bool, is_cache: bool) -> bool:
+    if _is_dotenv(entry) and folder.extent == PROJECT:
+        return folder.git is not None and entry.path in folder.git.tracked and not _verdict(entry.path, folder.rules)
     if not (is_cache or ignored_by_git or folder.only_tracked or folder.rules or entry.is_symlink()):
         return not is_ours(entry.name)
     path = entry.path + "/" if leads_to_folder(entry) else entry.path
@@ -178,6 +180,11 @@ def _belongs(entry: _Entry, folder: _Folder, ignored_by_git: bool, is_cache: boo
         linked = entry.is_symlink() and leads_to_folder(entry)
         verdict = ignored_by_git or (linked and _verdict(path, _rules_above(entry.path, _IGNORE_FILES)))
     return not verdict
+
+
+def _is_dotenv(entry: _Entry) -> bool:
+    """Such a file has credentials. So unless it is committed, it goes only to a host on which a task opens it."""
+    return entry.name.startswith(".env") and entry.is_file(follow_symlinks=False)
 
 
 def _root(path: str) -> _Folder:

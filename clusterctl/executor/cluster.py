@@ -371,7 +371,8 @@ def connect(
         return Cluster(TaskSessions(address, bool(echo)))
     echo = "ipykernel" in sys.modules if echo is None else echo
     lent: list[object] = []
-    session = Session(HeadAddress.named(name), private=False, initializer=initializer_for(steps, lent), echo=echo)
+    preparation = initializer_for([*startup.like_this_process(is_near=False), *steps], lent)
+    session = Session(HeadAddress.named(name), private=False, initializer=preparation, echo=echo)
     session.call_maker.lent += lent
     return Cluster(session)
 
@@ -388,7 +389,7 @@ def _private(workers: int | None, nodes: int, eager: bool = False, steps: Sequen
     members = lifecycle.local_members(options.whole("nodes", nodes, 1), size)
     request = lifecycle.ClusterRequest(members, private=True, trial=False)
     lent: list[object] = []
-    initializer = initializer_for([*startup.like_this_process(), *steps], lent)
+    initializer = initializer_for([*startup.like_this_process(is_near=True), *steps], lent)
     lifecycle.bring_up(folder := lifecycle.private_cluster("local"), request)
     session = Session(HeadAddress(folder), private=True, eager=eager, initializer=initializer)
     session.call_maker.lent += lent

@@ -68,7 +68,7 @@ class Multirun:
             for overrides, config, view in zip(batch, configs, views, strict=True):
                 log.info(f"\t#{config.hydra.job.num} : {' '.join(filter_overrides(overrides))}")
                 job = _Job(self._context, self._function, config, singletons, _script_names(config))
-                handles.append(view.submit(hydra_job, job, _paths(config)))
+                handles.append(view.submit(hydra_job, job, list(map(os.fsencode, _paths(config)))))
             return [_outcome(handle, config) for handle, config in zip(handles, configs, strict=True)]
 
     def _compose(self, overrides: Sequence[str], number: int) -> DictConfig:
@@ -130,15 +130,17 @@ def _configure_hydra_log(context: HydraContext, config: DictConfig) -> None:
 # On a worker.
 
 
-def hydra_job(job: _Job, paths: list[str]) -> tuple[JobReturn, Any]:
-    """Run a job, and raise its error so that the cluster knows of it. The value stands apart, for its paths to move."""
+def hydra_job(job: _Job, paths_at_home: list[bytes]) -> tuple[JobReturn, Any]:
+    """Run a job, and raise its error so that the cluster knows of it.
+
+    On a host, the config's paths have been led into the copy. As bytes, `paths_at_home` have stayed as they were.
+    """
     Singleton.set_state(job.singletons)
     setup_globals()
     vars(sys.modules["__main__"]).update(job.script_names)
-    here = dict(zip(_paths(job.config), paths, strict=True))
-    home = _folders_at_home(Path(job.config.hydra.runtime.cwd)) | {new: old for old, new in here.items()}
-    _move_paths(job.config, here)
-    _move_search_path(here)
+    home = dict(zip(_paths(job.config), map(os.fsdecode, paths_at_home), strict=True))
+    _move_search_path({old: new for new, old in home.items()})
+    home = _folders_at_home(Path(home[job.config.hydra.runtime.cwd])) | home
 
     @functools.wraps(job.function)
     def function(config: DictConfig) -> Any:

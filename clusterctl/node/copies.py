@@ -214,6 +214,7 @@ class Copy:
                 answer = yield from deliver(self._io, scanner, part, self._question())
             except RequestError as refusal:
                 if refusal.error.type != CHANGED:
+                    self.workspace.appended.clear()  # Some additions may have landed, and must not be joined again.
                     raise
                 return False
             if answer.text == UNATTENDED:

@@ -93,6 +93,8 @@ class Tracer:
 
     def _may_go_on(self, held: HeldSyscall) -> bool:
         try:
+            if held.flags & os.O_APPEND and self._workspace:
+                self._workspace.appended.add(os.fsdecode(os.path.realpath(held.path)))
             inode = os.stat(held.path).st_ino
             if held.flags & os.O_TRUNC and self._workspace:
                 self._workspace.emptied.add(inode)

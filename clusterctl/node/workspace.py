@@ -65,6 +65,7 @@ class Workspace:
         self.unsent: set[str] = set()  # These may have changed, and the next rescan looks at them again.
         self.left_out: dict[str, Stamp | None] = {}  # Changed, but not to go home unless they change again.
         self.emptied: set[int] = set()  # The tracer has seen these inodes opened with O_TRUNC.
+        self.appended: set[str] = set()  # It has seen these real paths opened with O_APPEND.
         self.links: dict[str, str] = {}  # These lead to the job's environment, where the project has its own at home.
         self.data_paths: dict[str, str] = {}  # The place of each data set here has its path at home.
         self.versions = Versions()
@@ -100,6 +101,7 @@ class Workspace:
             due = {path: listed[path] for path in listed.keys() - known.keys()}
             self.unsent, self.left_out, self.links, self.versions = set(), {}, {}, Versions()
             self.emptied.clear()
+            self.appended.clear()
             self.stand_ins.keep(known.__contains__)
             self._place_all(due, fetch)
             self._date_folders()
@@ -271,6 +273,9 @@ class Workspace:
             self.emptied.discard(found.inode)
             is_rewritten = True
         return self.versions.change(path, file._replace(path=path), real)._replace(is_rewritten=is_rewritten)
+
+    def was_appended_to(self, path: str) -> bool:
+        return bool(self.appended) and os.path.realpath(self.root + path) in self.appended
 
     def fill_moved(self, paths: Iterable[str]) -> None:
         """Fill the stand-ins that have left those paths, while their content is still at those paths at home."""

@@ -432,6 +432,7 @@ class Change(NamedTuple):
     is_rewritten: bool = False  # The task has made the file anew, so it is no addition to what was there.
     new_folder: str = ""  # The copy has made this folder above it, which is to stay whole if the file clashes.
     partners: Sequence[File] = ()  # The copy has had these versions of the file's database, or of its journal.
+    is_appended: bool = False  # The task was seen to append, so equal lines at home are someone else's.
 
     @property
     def bases(self) -> list[File]:

@@ -67,6 +67,7 @@ class Calls:
         self._taken: dict[int, object] = {}  # The objects that it has been given for them.
         values.resolver = self._take
         values.at_home = paths.at_home if paths else None
+        script.moved = self._in_copy
 
     def call(self, spec: Spec, attempt: Attempt) -> object:
         """Call a pickled function."""
@@ -221,7 +222,8 @@ class Calls:
         self._function_globals = {}
         with script.Loading(_versions_of, {}) as loading:
             loading.versions = earlier.versions if earlier else {}
-            loading.function, packed = pickle.loads(spec.code)
+            function, packed = pickle.loads(spec.code)
+            loading.function = self._in_copy(function)
         if len(self.functions) > _FUNCTIONS_KEPT:
             del self.functions[next(iter(self.functions))]
         if spec.stateless or not earlier:
@@ -233,7 +235,6 @@ class Calls:
     def _take_settings(self, packed: bytes) -> None:
         from clusterctl.serialization.settings import receiver
 
-        receiver.moved = self._in_copy
         modules.observe_with(lambda: receiver)
         receiver.take(packed)
         self._settings = packed

@@ -10,7 +10,7 @@ import io
 import pickle
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import PurePath
 from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -178,7 +178,6 @@ class Receiver:
 
     def __init__(self) -> None:
         self.packed = b""
-        self.moved: Callable[[Any], Any] = lambda value: value  # This gives a value with its paths as they are here.
         self._wanted: dict[Place, Setting] = {}
         self._applied: dict[Place, Setting] = {}
         self._originals: dict[Place, tuple[object, bytes]] = {}
@@ -209,7 +208,7 @@ class Receiver:
         own = vars(owner).get(place.name, ABSENT)
         self._originals.setdefault(place, (own, own_data := _pickled(own)))
         if data != own_data:
-            new = self.moved(pickle.loads(data))
+            new = script.moved(pickle.loads(data))
             if not (is_in_place and self._refill(own, new)):
                 setattr(owner, place.name, new)
         self._applied[place] = setting
@@ -230,7 +229,7 @@ class Receiver:
             return own is new
         if is_simple := _is_simple(type(own)):
             vars(own).clear()
-            vars(own).update(self.moved(vars(new)))
+            vars(own).update(vars(new))
         if isinstance(own, dict | set):
             own.clear()
             own.update(new)

@@ -9,8 +9,8 @@ from typing import Any
 Step = tuple[Callable[..., object], Sequence[object]]
 
 
-def like_this_process() -> list[Step]:
-    """Return the steps that pass on what a forked worker would have of this process's own settings."""
+def like_this_process(is_near: bool) -> list[Step]:
+    """Return the steps that pass on this process's own settings. A runner that `is_near` is on this machine."""
     steps: list[Step] = [(set_interpreter, (sys.argv, sys.getrecursionlimit(), sys.get_int_max_str_digits()))]
     # Only the builtin categories are passed on, since any other would make each runner import its library.
     steps.append((set_warnings, ([each for each in warnings.filters if each[2].__module__ == "builtins"],)))
@@ -27,7 +27,7 @@ def like_this_process() -> list[Step]:
         method = multiprocessing.get_start_method(allow_none=True)
         if method not in (None, multiprocessing.get_all_start_methods()[0]):
             steps.append((set_start_method, (method,)))
-        if tracker := sharing.lend_resource_tracker():
+        if is_near and (tracker := sharing.lend_resource_tracker()):
             steps.append((sharing.use_resource_tracker, (tracker,)))
     return steps
 

@@ -1,13 +1,15 @@
 """Following a Python client's environment: its code, folder, packages and variables.
 
 A call must run in the environment that its caller had at `submit`, but a snapshot takes milliseconds and a `submit`
-microseconds. So a tracker keeps the last snapshot, and each call checks only what is cheap: the variables, and whether
-a module of the user's has been imported or reloaded. Files and packages are looked at between rounds of calls, when the
-client is `idle`. While nothing has changed a tracker gives the very same object, so callers compare by identity.
+microseconds. So a tracker keeps the last snapshot, and each call checks only what is cheap: the variables, the working
+folder, and whether a module of the user's has been imported or reloaded. Files and packages are looked at between
+rounds of calls, when the client is `idle`. While nothing has changed a tracker gives the very same object, so callers
+compare by identity.
 """
 
 import functools
 import os
+import pickle
 import sys
 from collections.abc import Sequence
 from typing import Protocol
@@ -15,8 +17,11 @@ from typing import Protocol
 from clusterctl.base.files import current_umask
 from clusterctl.client.api import Client
 from clusterctl.client.options import Surroundings
+from clusterctl.data.copy_paths import project_tops
+from clusterctl.data.outputs import is_within
 from clusterctl.environments.installations import landmarks_at, this_interpreter
 from clusterctl.environments.variables import following
+from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.client import FoundParent
 from clusterctl.protocol.stored import NO_SYNC, Environment, Landmark, Options, Recipe
 from clusterctl.serialization.modules import is_installed, is_users
@@ -84,6 +89,7 @@ class EnvironmentTracker(Tracker):
             roots=tuple(map(os.path.dirname, self._scripts)),
             inherited_id=parent.environment.inherited_id if parent else 0,
         )
+        self._working = self._base.folder  # The script may since have changed folder. The project stays the same.
         self._environment: Environment | None = None
         self._copying = False
         # A head elsewhere has outputs that the folder does not show, and a user may have only so many watchers.
@@ -116,6 +122,8 @@ class EnvironmentTracker(Tracker):
             inherited = following(self._client.address.is_remote, self._around.clean_env)
             self._base = self._base._replace(inherited=inherited)
             self._environment = self._environment and self._environment._replace(inherited=inherited)
+        if (working := _working_folder() or self._working) != self._working:
+            self._working, self._environment = working, None
         if (self._environment is None or self._outdated(idle)) and (now := self._capture()) != self._environment:
             self._environment = now
         assert self._environment is not None
@@ -181,7 +189,16 @@ class EnvironmentTracker(Tracker):
         else:
             environment = snapshot(self._client, environment, modules, local=self.is_private)
         self._copying = bool(environment.data)
-        return environment._replace(software=self._software)
+        return self._in_working_folder(environment._replace(software=self._software))
+
+    def _in_working_folder(self, environment: Environment) -> Environment:
+        if self._working == environment.folder:
+            return environment
+        if self._copying and not any(is_within(self._working, top) for top in project_tops(environment)):
+            problem = f"the script has changed folder to {self._working}, which is outside its project"
+            raise InvalidRequest(f"{problem}\nHosts have only {environment.folder}. Call connect() again from here.")
+        steps = [(os.chdir, (self._working,))]
+        return environment._replace(initializer=environment.initializer + pickle.dumps(steps))
 
     def _with_software(self, environment: Environment) -> tuple[Environment, list[str]]:
         """See that the nodes can have this Python's packages, and add the user's own code that it can import."""
@@ -193,6 +210,13 @@ class EnvironmentTracker(Tracker):
         imported = (folder for top in sorted(tops) for folder in getattr(sys.modules.get(top), "__path__", ()))
         environment = environment._replace(roots=(*environment.roots, *imported))
         return with_own_code(environment, python, sync.mode)
+
+
+def _working_folder() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return ""
 
 
 def notify(text: str) -> None:

@@ -101,7 +101,12 @@ class NewFolders:
                 else:
                     os.replace(source, target)
                 touched |= {os.path.dirname(source), os.path.dirname(target)}
-        flush([*touched, os.path.dirname(place)])
+        for emptied in sorted(touched, reverse=True):
+            with contextlib.suppress(OSError):  # It stays while it holds anything.
+                while emptied.startswith(f"{folder}/"):
+                    os.rmdir(emptied)
+                    emptied = os.path.dirname(emptied)
+        flush(filter(os.path.lexists, [*touched, folder, os.path.dirname(place)]))
 
 
 def _read(log: Path) -> list[_Noted]:

@@ -3,7 +3,7 @@
 One rule decides for each path, from three versions: what the job's copy began with, what it has now, and what is here.
 
     Here it is as the copy began, or as the copy last left it     the change is made
-    It equals the new version                                     nothing
+    It equals the new version, and the task did not append        nothing
     Both have only added to the end of a file that was there      the additions are joined
     Anything else                                                 ours stays, and the new one lands beside it
 
@@ -161,14 +161,12 @@ class Landing:
             if new.is_folder:
                 return Verdict.NOTHING
             return Verdict.MAKE if self._is_cleared(change, place) else Verdict.CLASH
-        if (
-            new and new.is_folder and not self._checkpoint and os.path.isdir(place)
-        ):  # The task has written through a link.
-            return Verdict.NOTHING
+        if new and new.is_folder and not self._checkpoint and os.path.isdir(place):
+            return Verdict.NOTHING  # The task has written through a link.
         ours = self._version(place, found, change)
         if not ours.is_folder and any(is_same_version(ours, base) for base in change.bases):
             return Verdict.MAKE
-        if new is None or (not ours.is_folder and is_same_version(ours, new)):
+        if new is None or (not ours.is_folder and is_same_version(ours, new) and not change.is_appended):
             return Verdict.NOTHING
         return Verdict.JOIN if ours.key and self._can_join(change) else Verdict.CLASH
 

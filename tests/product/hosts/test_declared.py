@@ -130,7 +130,7 @@ def test_paths_in_containers_go_there_and_back_and_all_else_stays_the_same_objec
     assert moved["/root/p/a"] == [Path("/root/p"), ("/root/p/b", 1)]
     assert moved["live"] is live
     assert moved["plain"] is plain
-    assert paths.at_home(moved) == arguments
+    assert paths.at_home(moved) == {"/p/a": [Path("/p"), ("/p/b", 1)], "live": live, "plain": plain}
 
 
 def test_send_takes_globs_for_the_job_and_placeholders_for_each_task(tmp_path):

@@ -319,3 +319,37 @@ def test_a_projects_own_cache_folder_goes_out_and_comes_home(bare):
     bare.write(".cache/old", "kept")
     bare("submit", "--shell", "cp .cache/ol? .cache/new")
     assert texts(bare.folder / ".cache") == {"old": "kept", "new": "kept"}
+
+
+def together(site, script):
+    """Run a script on both hosts, each of which has begun before the other's files come home."""
+    mark = site.gate
+    meet = f"touch {mark}.$CLUSTERCTL_NODE; until [ -e {mark}.host1 -a -e {mark}.host2 ]; do sleep 0.02; done"
+    site.write(".gitignore", "ignored")
+    site.write("ignored", "so that opens are traced")
+    return site("submit", "--all-nodes", "--shell", f"{meet}; {script}", expect=None)
+
+
+def test_equal_lines_from_two_hosts_are_all_kept(site):
+    site.write("tally", "start\n")
+    site.write("rewritten", "1\n")
+    assert together(site, "echo ok >> tally; seq 3 > rewritten; : >> empty").returncode == 0
+    assert [(site.folder / name).read_text() for name in ("tally", "rewritten")] == ["start\nok\nok\n", "1\n2\n3\n"]
+
+
+def test_equal_lines_in_a_new_log_clash_rather_than_pass_for_one(bare):
+    assert together(bare, "echo ok >> tally").returncode == 1
+    assert [path.read_text() for path in bare.folder.glob("tally*")] == ["ok\n", "ok\n"]
+
+
+def test_a_folder_that_is_set_apart_leaves_no_empty_one_behind(bare):
+    together(bare, "mkdir -p runs/$CLUSTERCTL_NODE; hostname > runs/$CLUSTERCTL_NODE/model; echo $$ > runs/last")
+    assert [len(list(top.glob("host*/model"))) for top in bare.folder.glob("runs*")] == [1, 1]
+    assert len(list(bare.folder.glob("runs/host*"))) == 1
+
+
+def test_a_dotenv_that_nothing_ignores_still_travels_only_when_it_is_opened(bare):
+    bare.write(".env.local", secret := os.urandom(8).hex())
+    assert bare("submit", "--shell", "ls -A").stdout == ".env.local\n"
+    assert not on_hosts(bare, secret)
+    assert bare("submit", "--shell", "cat .e*").stdout == secret

@@ -46,6 +46,7 @@ TRAIN = """
             import clusterctl
             (folder / "node").write_text(clusterctl.context().node)
         words = [Path(path).read_text() for path in (config.data, hydra.utils.to_absolute_path("data.txt"))]
+        assert (Path(__file__).parent / "data.txt").exists()
         logging.info("%s %s %s", hydra.utils.instantiate(config.model), words, hydra.compose("config").act)
         (folder / "in_folder").write_text(str(Path.cwd() == folder))
 
