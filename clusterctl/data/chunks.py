@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from clusterctl.protocol.stored import Error
+from clusterctl.serialization import paths
 
 
 class Rows(NamedTuple):
@@ -22,7 +23,7 @@ class Rows(NamedTuple):
 
     def arguments(self) -> Iterator[Sequence[Any]]:
         if self.are_pickled:
-            return map(pickle.loads, self.columns[0])
+            return map(paths.loads, self.columns[0])
         return zip(*self.columns, strict=True)
 
     def payload(self, is_timed: bool) -> bytes:

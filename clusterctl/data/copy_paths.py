@@ -2,16 +2,18 @@
 
 A copy mirrors absolute paths under its root, so a path is moved by putting the root before it. In a call's arguments
 only a text that is all one path is moved. In a command or a variable, a path may stand anywhere that a path can begin.
+Plain containers are walked here. All that travels as a pickle is moved by `serialization/paths.py`.
 """
 
 import os
 import re
 import shlex
-from collections.abc import Iterable, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import PurePath
+from typing import Any, TypeVar
 
-from clusterctl.data.replacing import replaced
 from clusterctl.protocol.stored import Environment
+from clusterctl.serialization import paths
 
 T = TypeVar("T")
 
@@ -26,6 +28,7 @@ _PATH_END = re.compile(r"""[\s:,"';|&<>)]""")
 _LOOKBACK = 256
 _BEFORE_VALUE = re.compile(r"(?:\S*=)?")
 _SCRIPT_OPTION = re.compile(r"-[a-z]*c")
+_CONTAINERS = (list, tuple, dict, set, frozenset)
 
 
 class CopyPaths:
@@ -41,6 +44,11 @@ class CopyPaths:
         outermost = (top for top in reversed(self._tops) if not top.startswith(self._starts))  # `a-b` before `a`.
         spelled = (re.sub(r"\\.|[^\w/]", r"\\\\?\g<0>", re.escape(top)) for top in outermost)
         self._pattern = re.compile("|".join(spelled) or "(?!)")
+
+    def move_pickles(self) -> None:
+        """From now on, move the paths in the pickles that this process is sent, and in those that it sends."""
+        paths.arriving = paths.TextMover(self._into_copy, self._tops)
+        paths.leaving = paths.TextMover(self._without_root, self._spellings)
 
     def in_command(self, argv: Sequence[bytes]) -> list[bytes]:
         words = list(map(os.fsdecode, argv))
@@ -66,12 +74,12 @@ class CopyPaths:
         return self._pattern.sub(moved, text)
 
     def in_arguments(self, arguments: T, live: Iterable[object] = ()) -> T:
-        """Move the paths in what has just been unpickled, in place. Those in `live` values were moved long ago."""
-        return replaced(arguments, self._into_copy, set(map(id, live)), in_place=True)
+        """Move the paths in a call's arguments. `live` values stay the very objects, since a call may change them."""
+        return _changed(arguments, self._into_copy, {id(value): value for value in live})
 
     def at_home(self, value: T) -> T:
         """Take the root off the paths in a value. One that has none is given back as the same object."""
-        return replaced(value, self._without_root)
+        return _changed(value, self._without_root, {})
 
     def _into_copy(self, path: str) -> str:
         is_ours = path.startswith(self._starts) or path in self._tops
@@ -125,3 +133,34 @@ def _quoted_after(script: str, text: str) -> str:
             continue
         return spelled
     return re.sub(r'[\\"$`]', r"\\\g<0>", text)
+
+
+def _changed(value: T, change: Callable[[str], str], seen: dict[int, Any]) -> T:
+    """Change each text and path in a value. Only a container in which something changes is made anew."""
+    kind: Any = type(value)
+    if kind is str or isinstance(value, PurePath):
+        text = str(value)
+        return value if (new := change(text)) == text else kind(new)
+    if not _is_container(kind):
+        return value
+    if id(value) not in seen:
+        seen[id(value)] = value  # It may hold itself.
+        container: Any = value
+        items = [*container, *container.values()] if kind is dict else container
+        if any(each is str or issubclass(each, PurePath) or _is_container(each) for each in set(map(type, items))):
+            moved = [_changed(item, change, seen) for item in items]
+            if any(new is not old for new, old in zip(moved, items, strict=True)):
+                seen[id(value)] = _rebuilt(kind, moved)
+    result: T = seen[id(value)]
+    return result
+
+
+def _rebuilt(kind: Any, items: list[Any]) -> Any:
+    """Make a container of those items. A dict's are its keys and then its values."""
+    if kind is dict:
+        return dict(zip(items, items[len(items) // 2 :], strict=False))
+    return kind(items) if kind in _CONTAINERS else kind._make(items)
+
+
+def _is_container(kind: type) -> bool:
+    return kind in _CONTAINERS or (issubclass(kind, tuple) and hasattr(kind, "_make"))

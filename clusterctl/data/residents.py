@@ -26,6 +26,7 @@ from typing import Any, NamedTuple
 
 from clusterctl.base.limits import MIB
 from clusterctl.data import values
+from clusterctl.serialization import paths
 from clusterctl.serialization.contents import ATOMS
 from clusterctl.serialization.pickler import dumps
 
@@ -117,7 +118,7 @@ class Producer:
             return True
         if values.at_home:
             item = values.at_home(item)
-        data = item if type(item) in ATOMS else dumps(item)
+        data = item if type(item) in ATOMS else paths.leaving(dumps(item))
         with self._changed:
             self._items.append(item if data is item else (data,))
             if isinstance(data, str | bytes):

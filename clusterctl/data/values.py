@@ -19,6 +19,7 @@ from clusterctl.data import valuefile
 from clusterctl.data.valuefile import Part
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.stored import BYTES, JSON, NPY, PICKLE, Value
+from clusterctl.serialization import paths
 from clusterctl.serialization.unpickling import load_stored
 
 PYTHON = "{}.{}".format(*sys.version_info)
@@ -51,7 +52,7 @@ def copy_input(handle: int) -> Any:
 
 def load_long(start: int, rest: bytes) -> Any:
     """Unpickle what was too long to travel with its call. All but the rest of it is that input."""
-    return pickle.loads(copy_input(start) + rest)
+    return paths.loads(copy_input(start) + rest)
 
 
 def raise_pickled(exception: bytes) -> None:
@@ -138,7 +139,7 @@ def from_parts(value: Value, parts: Sequence[Part], loads: Callable[..., Any] = 
         return _array(parts if value.key else parts[:1])
     if value.python != PYTHON:
         raise InvalidRequest(f"this {value.type} was made by Python {value.python}, and this is Python {PYTHON}")
-    return loads(parts[0], buffers=parts[2:])
+    return loads(paths.arriving(parts[0]), buffers=parts[2:])
 
 
 def parts_of(value: Value) -> Sequence[Part]:
@@ -173,14 +174,15 @@ def _pickled(value: Any, save: Save, always_view: bool, inline: int) -> Value:
 
     file = io.BytesIO()
     Pickler(file, in_band).dump(value)
-    size = file.tell() + sum(map(len, buffers))
+    data = paths.leaving(file.getvalue())
+    size = len(data) + sum(map(len, buffers))
     view = _view(value) if always_view or size <= VIEW_BYTES else b""
     described = describe(PICKLE, value)
     is_scalar = described.shape == () and described.dtype != "object"  # Its pickle is nearly all overhead.
     described = described._replace(size=described.size if is_scalar else size, python=PYTHON)
     if size <= inline and len(view) <= 4 * inline:
-        return described._replace(data=file.getvalue(), view=view, preview="" if view else preview(value))
-    return described._replace(key=save([file.getbuffer(), view, *buffers]), preview=preview(value))
+        return described._replace(data=data, view=view, preview="" if view else preview(value))
+    return described._replace(key=save([data, view, *buffers]), preview=preview(value))
 
 
 def _plain(value: Any) -> Any:
@@ -203,7 +205,8 @@ def _view(value: object) -> bytes:
     digits = sys.get_int_max_str_digits()
     try:
         sys.set_int_max_str_digits(0)
-        return _to_json(value).encode(errors="surrogatepass")
+        text = _to_json(value)
+        return (at_home(text) if at_home else text).encode(errors="surrogatepass")
     except Exception:
         return b""
     finally:

@@ -368,7 +368,7 @@ class ClientLeases:
                     self._job.on_leased_result(call.task, value)
                     if bulk and self.ledger.note_bulky(call, len(bulk)) and self._state == _ON:
                         self.ledger.shed(self._job.dropped())
-                    if len(call.call.payload) > _KEPT_BYTES or call.call.inputs:
+                    if len(call.call.payload) > _KEPT_BYTES:
                         call.call = Call(call.call.spec, b"")
                     sent.popleft()
                     self._made += 1
@@ -421,6 +421,8 @@ class ClientLeases:
 
     def _lose(self, runner: _Runner, error: BaseException) -> None:
         """Its node may yet claim one of its calls, which must then not be started a second time."""
+        if runner.sent and (outcome := runner.sent[0].outcome):  # Ctrl-C struck just as that was being taken in.
+            self._job.on_leased_result(runner.sent.popleft().task, outcome[0])
         sent, runner.sent = runner.sent, deque()
         self._close(runner)
         if sent:

@@ -93,7 +93,8 @@ class LeasedCallLedger:
                 dropped.remove(call.task)
             else:
                 value = self._value_for_head(call.task, value)
-                calls.append(MadeCall(call.call, value, call.node, seconds))
+                made = Call(call.call.spec, b"") if call.call.inputs else call.call  # Those may have been freed by now.
+                calls.append(MadeCall(made, value, call.node, seconds))
                 weight += len(call.call.payload) + len(value.data)
             size, cpu_seconds = size + 1, cpu_seconds + cpu
             self._bulky.pop(call.task, None)

@@ -44,6 +44,7 @@ class InheritedEnvironment(Tracker):
             path=tuple(dict.fromkeys([*(path.removeprefix(root) for path in own), *inherited.path])),
             python="{}.{}".format(*sys.version_info),
             initializer=inherited.initializer + initializer_for(steps, []),
+            working="",
         )
         self._module_count = 0
         self._live: list[str] = []

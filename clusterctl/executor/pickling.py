@@ -14,7 +14,7 @@ from clusterctl.executor.call_files import Data
 from clusterctl.executor.handles import Handle, PerWorker
 from clusterctl.executor.job import ClientJob
 from clusterctl.executor.large_arguments import ArgumentStore
-from clusterctl.serialization import generators, startup
+from clusterctl.serialization import generators, paths, startup
 from clusterctl.serialization.pickler import Pickler, Reduction, dumps
 
 
@@ -40,6 +40,8 @@ class Packing(Pickler):
         """The start of a long pickle is stored, and only once for the calls that differ in nothing but their end."""
         try:
             self.dump(value)
+            if values.at_home:  # This is a task that works in a copy, and its child may run in another.
+                self._pieces[:] = [paths.leaving(b"".join(pickle.PickleBuffer(each).raw() for each in self._pieces))]
             *start, rest = (pickle.PickleBuffer(piece).raw() for piece in self._pieces)
         finally:
             self._pieces.clear()

@@ -131,6 +131,8 @@ class Rescan:
             change = change._replace(new_folder=self._new_folders[os.path.dirname(path)])
         if self._workspace.was_appended_to(path) and not change.is_rewritten:
             change = change._replace(is_appended=file.size > (change.bases[-1].size if change.bases else 0))
+        elif not self._workspace.is_watched:
+            change = change._replace(is_unwatched=True)
         self.sources[target] = path
         if then and file.key and self._writers:  # A write through a memory map may change no time, and tell no watcher.
             then = then._replace(changed_ns=0)

@@ -524,7 +524,7 @@ def _reason_to_stop(attempt: LocalAttempt, runner: RunnerHandle, now: float, sec
 def _key_for(attempt: LocalAttempt, pool: Pool) -> RunnerKey:
     """Say which runners fit an attempt. Jobs with different recipes share them if they come to the same Python."""
     spec, setting, workspace = attempt.spec, attempt.environment.setting, attempt.directory.workspace
-    environment = spec.environment._replace(software="", data="", landed=0, inherited=(), inherited_id=0)
+    environment = spec.environment._replace(software="", data="", landed=0, inherited=(), inherited_id=0, working="")
     if spec.data:
         variables = with_data_places(environment.variables, spec.data, attempt.data_places)
         environment = environment._replace(variables=variables)

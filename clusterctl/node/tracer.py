@@ -92,6 +92,8 @@ class Tracer:
             touches.note(b"", UNSEEN)
 
     def _may_go_on(self, held: HeldSyscall) -> bool:
+        if self._workspace:
+            self._workspace.is_watched = True
         try:
             if held.flags & os.O_APPEND and self._workspace:
                 self._workspace.appended.add(os.fsdecode(os.path.realpath(held.path)))

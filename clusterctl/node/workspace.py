@@ -66,6 +66,7 @@ class Workspace:
         self.left_out: dict[str, Stamp | None] = {}  # Changed, but not to go home unless they change again.
         self.emptied: set[int] = set()  # The tracer has seen these inodes opened with O_TRUNC.
         self.appended: set[str] = set()  # It has seen these real paths opened with O_APPEND.
+        self.is_watched = False  # It has seen any open at all in this job, so those two can be relied on.
         self.links: dict[str, str] = {}  # These lead to the job's environment, where the project has its own at home.
         self.data_paths: dict[str, str] = {}  # The place of each data set here has its path at home.
         self.versions = Versions()
@@ -102,6 +103,7 @@ class Workspace:
             self.unsent, self.left_out, self.links, self.versions = set(), {}, {}, Versions()
             self.emptied.clear()
             self.appended.clear()
+            self.is_watched = False
             self.stand_ins.keep(known.__contains__)
             self._place_all(due, fetch)
             self._date_folders()

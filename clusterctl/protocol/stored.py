@@ -256,6 +256,7 @@ class Environment(NamedTuple):
     # the head takes them out, and numbers each set that a job has had.
     inherited: Sequence[str] = ()
     inherited_id: int = 0
+    working: str = ""  # The script has gone to this folder, where its calls start. That needs no other runner.
 
 
 class Output(NamedTuple):
@@ -433,6 +434,7 @@ class Change(NamedTuple):
     new_folder: str = ""  # The copy has made this folder above it, which is to stay whole if the file clashes.
     partners: Sequence[File] = ()  # The copy has had these versions of the file's database, or of its journal.
     is_appended: bool = False  # The task was seen to append, so equal lines at home are someone else's.
+    is_unwatched: bool = False  # Nobody saw how it was opened, so equal lines at home may be the same, or may not.
 
     @property
     def bases(self) -> list[File]:

@@ -33,6 +33,7 @@ from clusterctl.runner.context import context, current
 from clusterctl.runner.exceptions import Failure, error_for, unpicklable
 from clusterctl.runner.imports import load_target, reload_changed
 from clusterctl.serialization import modules, script
+from clusterctl.serialization import paths as pickled_paths
 
 if TYPE_CHECKING:
     from clusterctl.serialization.fingerprints import Fingerprint
@@ -67,7 +68,8 @@ class Calls:
         self._taken: dict[int, object] = {}  # The objects that it has been given for them.
         values.resolver = self._take
         values.at_home = paths.at_home if paths else None
-        script.moved = self._in_copy
+        if paths:
+            paths.move_pickles()
 
     def call(self, spec: Spec, attempt: Attempt) -> object:
         """Call a pickled function."""
@@ -77,13 +79,13 @@ class Calls:
             raise InvalidRequest("it was a quick call that succeeded, and its arguments were not kept")
         if self._initializer:
             self._initialize()
-        if self._folder:
-            os.chdir(self._folder)
+        if folder := spec.environment.working or self._folder:
+            os.chdir(self._in_copy(folder))
         if spec.environment.code != self._configuration.environment.code:
             self._reload_code(spec.environment)
         function = self._function(spec)
         with script.Loading(_versions_of, self._function_globals):
-            args, kwargs = pickle.loads(attempt.payload)
+            args, kwargs = pickled_paths.loads(attempt.payload)
         if kwargs is None:  # See `Rows.payload`.
             return self._call_chunk(spec, function, *args)
         if self._paths:
@@ -183,11 +185,11 @@ class Calls:
     def _build(self, value: Value) -> object:
         """Build this worker's own part of a per-worker value."""
         with script.Loading(_versions_of, self._function_globals):
-            workers, builder, args = pickle.loads(value.data)
+            workers, builder, args = pickled_paths.loads(value.data)
         index, outer = context().worker_index, current.place
         current.place = (workers.index(index), len(workers)) if index in workers else (0, 1)
         try:
-            built = builder(*self._in_copy(args))
+            built = builder(*args)
             return _awaited(built) if type(built) is CoroutineType else built
         finally:
             current.place = outer
@@ -222,8 +224,7 @@ class Calls:
         self._function_globals = {}
         with script.Loading(_versions_of, {}) as loading:
             loading.versions = earlier.versions if earlier else {}
-            function, packed = pickle.loads(spec.code)
-            loading.function = self._in_copy(function)
+            loading.function, packed = pickled_paths.loads(spec.code)
         if len(self.functions) > _FUNCTIONS_KEPT:
             del self.functions[next(iter(self.functions))]
         if spec.stateless or not earlier:
@@ -249,13 +250,13 @@ class Calls:
 
     def _initialize(self) -> None:
         """Take the steps that prepare this runner. There is a pickle of them for each party that asked for some."""
-        file, folder = io.BytesIO(self._initializer), os.getcwd()
-        while file.tell() < len(self._initializer):
+        file, folder = io.BytesIO(pickles := pickled_paths.arriving(self._initializer)), os.getcwd()
+        while file.tell() < len(pickles):
             with script.Loading(_versions_of, {}) as loading:
                 steps = pickle.load(file)
             script.pin(loading.versions)
             for function, arguments in steps:
-                function(*self._in_copy(arguments))
+                function(*arguments)
         self._initializer = b""
         self._note_new_folder(folder)
 

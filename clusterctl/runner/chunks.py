@@ -21,6 +21,7 @@ from clusterctl.data.values import npy_bytes
 from clusterctl.protocol.stored import Error
 from clusterctl.runner.context import current
 from clusterctl.runner.exceptions import error_for, unpicklable
+from clusterctl.serialization import paths
 from clusterctl.serialization.pickler import dumps
 
 _SMALL = frozenset((type(None), bool, int, float))
@@ -56,7 +57,7 @@ def run(function: Callable[..., Any], rows: Rows, is_timed: bool, awaited: Calla
 
 def _encoded(result: object) -> bytes:
     try:
-        return npy_bytes(result) or dumps(result)
+        return npy_bytes(result) or paths.leaving(dumps(result))
     except Exception as error:
         raise unpicklable(result, error) from None
 

@@ -21,6 +21,7 @@ import typing
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
+from pathlib import PurePath
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -73,6 +74,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self._aliases.add(id(value))
         if kind in _REDUCERS:
             return _REDUCERS[kind](value)
+        if isinstance(value, PurePath) and kind.__reduce__ is PurePath.__reduce__:
+            return kind, (str(value),)  # As one text, it can be moved (`paths.py`).
         if kind in _FRESH and self.inherited:
             return _FRESH[kind], ()
         if generators.is_generator(value):

@@ -24,7 +24,6 @@ definitions: dict[str, Any] = {}  # Its functions and classes are here, even if 
 _installed: Versions = {}
 _pinned: set[Hashable] = set()  # An initializer has named these, which are the worker's own from then on.
 _replaced: list[ModuleType] = []
-moved: Callable[[Any], Any] = lambda value: value  # noqa: E731  # This gives a value with its paths as they are here.
 _on_definition: Callable[[], object] | None = None  # A client has none, since it has a `__main__` of its own.
 
 
@@ -136,7 +135,7 @@ def make_scripts_function(
         return make(code, own, *rest)
     if type(earlier := definitions.get(name)) is FunctionType and earlier.__code__ == code:
         return earlier
-    names.update(moved(own))
+    names.update(own)
     function = make(code, names, *rest)
     if name:
         _installed.pop(definitions.get(name), None)
@@ -153,7 +152,7 @@ def fill_definition(definition: Any, parts: tuple[Any, ...]) -> None:
         fill(definition, state)
         return
     _on_definition()
-    attributes, slots = state = moved(state)
+    attributes, slots = state
     if type(definition) is FunctionType and definition.__globals__ is names:
         for name, value in slots["__globals__"].items():
             _on_global(name, value)

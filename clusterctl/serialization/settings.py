@@ -16,7 +16,7 @@ from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from clusterctl.base.limits import SETTING_ITEMS, WATCHED_ARRAY_BYTES
-from clusterctl.serialization import modules, script
+from clusterctl.serialization import modules, paths, script
 from clusterctl.serialization.contents import ATOMS, Contents, is_numeric_array
 from clusterctl.serialization.script import ABSENT
 
@@ -208,7 +208,7 @@ class Receiver:
         own = vars(owner).get(place.name, ABSENT)
         self._originals.setdefault(place, (own, own_data := _pickled(own)))
         if data != own_data:
-            new = script.moved(pickle.loads(data))
+            new = paths.loads(data)
             if not (is_in_place and self._refill(own, new)):
                 setattr(owner, place.name, new)
         self._applied[place] = setting

@@ -9,7 +9,6 @@ compare by identity.
 
 import functools
 import os
-import pickle
 import sys
 from collections.abc import Sequence
 from typing import Protocol
@@ -197,8 +196,7 @@ class EnvironmentTracker(Tracker):
         if self._copying and not any(is_within(self._working, top) for top in project_tops(environment)):
             problem = f"the script has changed folder to {self._working}, which is outside its project"
             raise InvalidRequest(f"{problem}\nHosts have only {environment.folder}. Call connect() again from here.")
-        steps = [(os.chdir, (self._working,))]
-        return environment._replace(initializer=environment.initializer + pickle.dumps(steps))
+        return environment._replace(working=self._working)
 
     def _with_software(self, environment: Environment) -> tuple[Environment, list[str]]:
         """See that the nodes can have this Python's packages, and add the user's own code that it can import."""

@@ -166,8 +166,10 @@ class Landing:
         ours = self._version(place, found, change)
         if not ours.is_folder and any(is_same_version(ours, base) for base in change.bases):
             return Verdict.MAKE
-        if new is None or (not ours.is_folder and is_same_version(ours, new) and not change.is_appended):
+        if new is None:
             return Verdict.NOTHING
+        if not ours.is_folder and is_same_version(ours, new) and not change.is_appended:
+            return Verdict.CLASH if change.is_unwatched and ours.key and self._can_join(change) else Verdict.NOTHING
         return Verdict.JOIN if ours.key and self._can_join(change) else Verdict.CLASH
 
     def _version(self, place: str, found: os.stat_result, change: Change) -> File:

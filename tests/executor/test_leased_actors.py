@@ -97,6 +97,21 @@ def test_a_call_whose_answer_is_lost_does_not_run_again(cluster, monkeypatch, si
     assert actor.read().result() == ["once"]
 
 
+def test_ctrl_c_as_an_answer_is_taken_in_loses_nothing(cluster, monkeypatch):
+    def interrupt(*_):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    lease(cluster, actor := diary(cluster))
+    leases = cluster._session.job.leases
+    with leases._reading, pytest.raises(KeyboardInterrupt):  # No other thread reads the answer meanwhile.
+        monkeypatch.setattr(cluster._session.job, "on_leased_result", interrupt)
+        call = actor.note("once")
+        leases._pump(30_000)
+    leases.recover()
+    assert (call.result(30), actor.read().result(30)) == (1, ["once"])
+
+
 def test_a_leased_actor_that_is_dropped_is_freed_after_its_calls(cluster, tmp_path):
     lease(cluster, actor := diary(cluster))
     path = actor.hold(tmp_path).result()

@@ -321,13 +321,13 @@ def test_a_projects_own_cache_folder_goes_out_and_comes_home(bare):
     assert texts(bare.folder / ".cache") == {"old": "kept", "new": "kept"}
 
 
-def together(site, script):
+def together(site, script, *options):
     """Run a script on both hosts, each of which has begun before the other's files come home."""
     mark = site.gate
     meet = f"touch {mark}.$CLUSTERCTL_NODE; until [ -e {mark}.host1 -a -e {mark}.host2 ]; do sleep 0.02; done"
     site.write(".gitignore", "ignored")
     site.write("ignored", "so that opens are traced")
-    return site("submit", "--all-nodes", "--shell", f"{meet}; {script}", expect=None)
+    return site("submit", "--all-nodes", *options, "--shell", f"{meet}; {script}", expect=None)
 
 
 def test_equal_lines_from_two_hosts_are_all_kept(site):
@@ -340,6 +340,13 @@ def test_equal_lines_from_two_hosts_are_all_kept(site):
 def test_equal_lines_in_a_new_log_clash_rather_than_pass_for_one(bare):
     assert together(bare, "echo ok >> tally").returncode == 1
     assert [path.read_text() for path in bare.folder.glob("tally*")] == ["ok\n", "ok\n"]
+
+
+def test_equal_additions_that_nobody_saw_being_made_clash(bare):
+    bare.write("tally", "start\n")
+    assert together(bare, "echo ok >> tally; echo same > new", "--eager").returncode == 1
+    assert [path.read_text() for path in bare.folder.glob("tally*")] == ["start\nok\n"] * 2
+    assert len(list(bare.folder.glob("new*"))) == 1
 
 
 def test_a_folder_that_is_set_apart_leaves_no_empty_one_behind(bare):

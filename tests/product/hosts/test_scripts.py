@@ -7,7 +7,7 @@ import textwrap
 import pytest
 
 START = """
-import argparse, dataclasses, decimal, functools, os, sys
+import argparse, dataclasses, enum, functools, os, sys
 from pathlib import Path
 import clusterctl
 
@@ -16,6 +16,9 @@ DATA = Path(__file__).resolve().parent / "sub"
 @dataclasses.dataclass
 class Config:
     data: Path = DATA
+
+class Places(enum.Enum):
+    DATA = str(DATA)
 
 class Reader:
     ROOT = str(DATA)
@@ -59,6 +62,14 @@ def test_an_absolute_path_leads_into_the_copy_from_wherever_it_is_held(project_o
         same(functools.partial(count, DATA))
         same(Reader().count)
         same(lambda: [Config(DATA / "v.txt"), argparse.Namespace(at=os.getcwd())])
+        same(lambda path: count(Places(path).value), str(DATA))
+        same(lambda many: count(many[-1].data), [Config() for _ in range(20_000)])
+        assert cluster.submit(closure, DATA).result()() == 1
+        assert cluster.submit(lambda each: count(each.data), cluster.submit(Config)).result() == 1
+        assert set(cluster.gather(cluster.per_worker(functools.partial(count, DATA)))) == {1}
+        assert list(cluster.iterate(lambda: iter([Config()]))) == [Config()]
+        assert list(cluster.map(lambda each: Config(each.data / "a"), [Config()] * 500)) == [Config(DATA / "a")] * 500
+        same(lambda: [clusterctl.connect().options(on=n).submit(lambda: count(DATA)).result() for n in range(4)])
         assert list(cluster.map(lambda n: n * count(DATA), range(3000))) == list(range(3000))
         """
     assert (done := run(project_on("bare"), script)).returncode == 0, done.stderr
@@ -68,8 +79,10 @@ def test_an_absolute_path_leads_into_the_copy_from_wherever_it_is_held(project_o
 def test_a_call_has_the_scripts_arguments_and_working_folder(project_on, place):
     script = """
         same(lambda: sys.argv[1:])
+        actor = cluster.actor(lambda: Path("v.txt"))
         for folder in ".", "sub", "..":
             os.chdir(folder)
+            assert actor.read_text().result() == Path("v.txt").read_text()
             same(lambda: Path("v.txt").read_text())
         os.mkdir("new")
         os.chdir("new")
