@@ -14,6 +14,7 @@ import io
 import marshal
 import operator
 import pickle
+import re
 import sys
 import threading
 import types
@@ -37,6 +38,8 @@ CACHED_FUNCTION = type(functools.cache(int))
 _STATEFUL = frozenset(("__new__", "__slots__", "__reduce__", "__reduce_ex__", "__getstate__"))
 _ALIAS = getattr(typing, "TypeAliasType", None)
 _FRESH: dict[type, Callable[[], object]] = {_thread.LockType: threading.Lock, _thread.RLock: threading.RLock}
+_SLASH = re.compile(b"/")
+_ARROW_COLUMNS = ("ArrowStringArray", "ArrowExtensionArray")
 _ORDINARY_KEPT = 1000
 _ordinary: set[type] = set()  # Objects of these classes have been found to need nothing special.
 
@@ -76,6 +79,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _REDUCERS[kind](value)
         if isinstance(value, PurePath) and kind.__reduce__ is PurePath.__reduce__:
             return kind, (str(value),)  # As one text, it can be moved (`paths.py`).
+        if kind.__name__ in _ARROW_COLUMNS and kind.__module__.startswith("pandas."):
+            return _arrow_column(value)
         if kind in _FRESH and self.inherited:
             return _FRESH[kind], ()
         if generators.is_generator(value):
@@ -220,6 +225,17 @@ def _typing_name(construct: Any) -> Reduction:
     parameters = getattr(construct, "__type_params__", ())
     make: Any = functools.partial(kind, type_params=parameters) if parameters else kind
     return make, (construct.__name__, *meaning)
+
+
+def _arrow_column(column: Any) -> Reduction:
+    """Reduce a column of pandas that has absolute paths to its texts, which can be moved as Arrow's bytes cannot."""
+    chunks = column.__arrow_array__().chunks
+    if column.dtype.type is not str or not any(_SLASH.search(each.buffers()[-1] or b"") for each in chunks):
+        return NotImplemented
+    compute = importlib.import_module("pyarrow.compute")
+    if not any(compute.starts_with(each.cast("large_string"), "/").true_count for each in chunks):
+        return NotImplemented
+    return sys.modules["pandas"].array, (column.tolist(), column.dtype)
 
 
 def _lazy_import(promise: Any) -> Reduction:

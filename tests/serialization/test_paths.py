@@ -6,6 +6,7 @@ import pickle
 from pathlib import Path
 
 import numpy
+import pandas
 import pytest
 
 from clusterctl.serialization.paths import TextMover
@@ -40,6 +41,15 @@ def test_circles_and_arrays_of_objects_are_kept():
     value.append(value)
     array, itself = moved = pickle.loads(move(dumps(value)))
     assert itself is moved and list(array) == ["/a/longer/né", 1]
+
+
+@pytest.mark.parametrize("dtype", ["str", object, "category", "string[pyarrow]", "large_string[pyarrow]"])
+def test_a_table_of_paths_is_moved_and_keeps_its_types(dtype):
+    def table(top):
+        columns = {"path": [f"{top}/a", None, "b/c"], "other": ["1/2", "", None], "none": [None] * 3}
+        return pandas.DataFrame(columns, dtype=dtype, index=[top, "x", "y"])
+
+    pandas.testing.assert_frame_equal(pickle.loads(move(dumps(table("/old")))), table("/a/longer/né"))
 
 
 def test_several_pickles_in_a_row_are_all_moved():
