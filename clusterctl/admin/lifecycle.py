@@ -203,6 +203,8 @@ def any_head(address: HeadAddress) -> Iterator[None]:
             daemons.start_head(folder, folder.config(), daemons.READER)
             stack.callback(lambda: folder.save(folder.config()._replace(machine=None)))
             stack.callback(_dismiss_head, folder, discard=False)
+        else:
+            stack.close()  # A head that has crashed is waited for, and its watchdog needs the lock to start another.
         yield
 
 

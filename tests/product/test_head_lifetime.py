@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 
 import clusterctl
+from clusterctl.admin.lifecycle import any_head
 from clusterctl.base import processes
+from clusterctl.client.address import HeadAddress
 from clusterctl.launch.watchdog import BACK_OFF_VARIABLE
 from tests.servers import unavailable, wait_until
 
@@ -109,3 +111,20 @@ def test_another_machine_that_shares_the_home_folder_leaves_a_head_alone(shell):
     shell("down")
     shell.prefix = OTHER_MACHINE
     assert shell("logs", "1").stdout == "kept\n"
+
+
+def test_rm_lets_a_crashed_head_be_restarted_while_it_waits_for_one(shell):
+    shell("up", "-n", "1")
+    shell("submit", "--", "true")
+    [folder] = shell.clusters()
+    watchdog, head = folder.watchdog(), folder.head()
+    os.kill(watchdog.pid, signal.SIGSTOP)
+    try:
+        os.kill(head.pid, signal.SIGKILL)
+        wait_until(lambda: not folder.head())
+        with any_head(HeadAddress(folder)):
+            os.kill(watchdog.pid, signal.SIGCONT)
+            wait_until(folder.head, seconds=30)
+    finally:
+        os.kill(watchdog.pid, signal.SIGCONT)
+    shell("rm", "1")
