@@ -13,7 +13,6 @@ from pathlib import PurePath
 from typing import Any, TypeVar
 
 from clusterctl.protocol.stored import Environment
-from clusterctl.serialization import paths
 
 T = TypeVar("T")
 
@@ -36,19 +35,14 @@ class CopyPaths:
 
     def __init__(self, root: str, environment: Environment) -> None:
         self._root = root
-        self._spellings = sorted({root, os.path.realpath(root)}, key=len, reverse=True)
-        self._tops = project_tops(environment)
-        self._starts = tuple(f"{top}/" for top in self._tops)
+        self.root_spellings = sorted({root, os.path.realpath(root)}, key=len, reverse=True)
+        self.tops = project_tops(environment)
+        self._starts = tuple(f"{top}/" for top in self.tops)
         self._home = os.path.expanduser("~")
         # A script may have a backslash before any special character.
-        outermost = (top for top in reversed(self._tops) if not top.startswith(self._starts))  # `a-b` before `a`.
+        outermost = (top for top in reversed(self.tops) if not top.startswith(self._starts))  # `a-b` before `a`.
         spelled = (re.sub(r"\\.|[^\w/]", r"\\\\?\g<0>", re.escape(top)) for top in outermost)
         self._pattern = re.compile("|".join(spelled) or "(?!)")
-
-    def move_pickles(self) -> None:
-        """From now on, move the paths in the pickles that this process is sent, and in those that it sends."""
-        paths.arriving = paths.TextMover(self._into_copy, self._tops)
-        paths.leaving = paths.TextMover(self._without_root, self._spellings)
 
     def in_command(self, argv: Sequence[bytes]) -> list[bytes]:
         words = list(map(os.fsdecode, argv))
@@ -75,18 +69,18 @@ class CopyPaths:
 
     def in_arguments(self, arguments: T, live: Iterable[object] = ()) -> T:
         """Move the paths in a call's arguments. `live` values stay the very objects, since a call may change them."""
-        return _changed(arguments, self._into_copy, {id(value): value for value in live})
+        return _changed(arguments, self.into_copy, {id(value): value for value in live})
 
     def at_home(self, value: T) -> T:
         """Take the root off the paths in a value. One that has none is given back as the same object."""
-        return _changed(value, self._without_root, {})
+        return _changed(value, self.without_root, {})
 
-    def _into_copy(self, path: str) -> str:
-        is_ours = path.startswith(self._starts) or path in self._tops
+    def into_copy(self, path: str) -> str:
+        is_ours = path.startswith(self._starts) or path in self.tops
         return self._root + path if is_ours and not self._is_hosts(path) else path
 
-    def _without_root(self, text: str) -> str:
-        for root in self._spellings:
+    def without_root(self, text: str) -> str:
+        for root in self.root_spellings:
             text = text.replace(f"{root}/", "/")
         return text
 
@@ -98,7 +92,7 @@ class CopyPaths:
         if path.startswith(f"{self._root}/"):
             return True
         missing = ""  # This becomes the outermost part of the path that the copy lacks.
-        while path != "/" and path not in self._tops and not os.path.lexists(self._root + path):
+        while path != "/" and path not in self.tops and not os.path.lexists(self._root + path):
             missing, path = path, os.path.dirname(path)
         if not os.path.isdir(missing):
             return False

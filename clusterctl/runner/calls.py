@@ -69,7 +69,8 @@ class Calls:
         values.resolver = self._take
         values.at_home = paths.at_home if paths else None
         if paths:
-            paths.move_pickles()
+            pickled_paths.arriving = pickled_paths.TextMover(paths.into_copy, paths.tops)
+            pickled_paths.leaving = pickled_paths.TextMover(paths.without_root, paths.root_spellings)
 
     def call(self, spec: Spec, attempt: Attempt) -> object:
         """Call a pickled function."""
