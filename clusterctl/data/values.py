@@ -7,6 +7,7 @@ import copy
 import functools
 import io
 import json
+import os
 import pickle
 import reprlib
 import sys
@@ -35,8 +36,8 @@ data_places: Mapping[str, str] = {}
 at_home: Callable[[Any], Any] | None = None
 
 
-def data_place(name: str) -> Path:
-    return Path(data_places[name])
+def data_place(name: str | bytes) -> Path:
+    return Path(data_places[os.fsdecode(name)])
 
 
 def take_input(handle: int) -> object:

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 import pickle
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
@@ -83,7 +84,7 @@ class Packing(Pickler):
             return values.take_input, (self.input_for(value),)
         if issubclass(kind, Data):
             self.data[value.path] = None
-            return values.data_place, (value.path,)
+            return values.data_place, (os.fsencode(value.path),)  # As text, the name would be moved like a path.
         if values.is_array(value) and value.nbytes > self._inline and not value.dtype.hasobject:
             return values.copy_input, (self._stored(value),)
         if values.is_array(value) and not (value.flags.writeable or self.inherited):  # A call may change its copy.
