@@ -73,7 +73,9 @@ class SrunLauncher(LocalLauncher):
             if attachment.replace:
                 self._end_step()
             memory = [f"export {name}={shlex.quote(os.environ[name])}" for name in _MEMORY if name in os.environ]
-            script = slurm.write_script(self.spec, self.folder, "$SLURM_JOB_ID.$SLURM_STEP_ID", memory)
+            # The node writes its log itself, so that its last lines do not depend on a step that is being cancelled.
+            first = [f"exec >>{shlex.quote(str(self.folder.log))} 2>&1", *memory]
+            script = slurm.write_script(self.spec, self.folder, "$SLURM_JOB_ID.$SLURM_STEP_ID", first)
             self._log_start = size_of(self.folder.log)
             config = slurm.node_config(self.spec, self.folder, attachment)
             command = [*step_command(self.spec), *(["bash", "-l"] if self.spec.setup else ["sh"]), str(script)]
